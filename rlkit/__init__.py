@@ -1,0 +1,78 @@
+"""Validated rollout data for training language models with reinforcement learning.
+
+The public API is the names in `__all__`, and those in the `__all__` of `testing`.
+Every other module is private. Names load on first use, so reading a file never imports the tinker SDK.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+__version__ = "0.1.0"
+
+# fmt: off
+__all__ = [
+    # Records
+    "EncodedTextChunk", "ImageChunk", "ImageAssetPointerChunk", "ImageDimensions", "DmelChunk", "ModelInput",
+    "TokensWithLogprobs", "ActionExtra", "StopCondition", "StopReason", "InitialObservationOverflow", "StepResult",
+    "Transition", "Trajectory", "RolloutError", "TrajectoryGroup",
+    # Advantages and training data
+    "compute_advantages", "remove_constant_reward_groups", "trajectory_to_data", "assemble_training_data",
+    # Files and validation
+    "read_groups", "decode", "write_groups", "encode", "json_schema", "validate", "Report",
+    # Findings and exceptions
+    "Finding", "DataValidationError", "ConfigurationError", "MissingExtraError",
+]
+# fmt: on
+
+_PUBLIC_MODULES = ("testing",)
+_HOMES = {
+    "model.chunks": "EncodedTextChunk ImageChunk ImageAssetPointerChunk ImageDimensions DmelChunk",
+    "model.observation": "ModelInput",
+    "model.turn": "TokensWithLogprobs ActionExtra StopCondition StopReason "
+    "InitialObservationOverflow StepResult Transition",
+    "model.trajectory": "Trajectory",
+    "model.group": "RolloutError TrajectoryGroup",
+    "advantages": "compute_advantages remove_constant_reward_groups",
+    "datums": "trajectory_to_data assemble_training_data",
+    "formats.reading": "read_groups decode",
+    "formats.writing": "write_groups encode",
+    "formats.schemas": "json_schema",
+    "validation.report": "validate Report",
+    "errors": "Finding DataValidationError ConfigurationError MissingExtraError",
+}
+
+if TYPE_CHECKING:
+    from rlkit import testing as testing
+    from rlkit.advantages import compute_advantages, remove_constant_reward_groups
+    from rlkit.datums import assemble_training_data, trajectory_to_data
+    from rlkit.errors import ConfigurationError, DataValidationError, Finding, MissingExtraError
+    from rlkit.formats.reading import decode, read_groups
+    from rlkit.formats.schemas import json_schema
+    from rlkit.formats.writing import encode, write_groups
+    from rlkit.model.chunks import DmelChunk, EncodedTextChunk, ImageAssetPointerChunk, ImageChunk, ImageDimensions
+    from rlkit.model.group import RolloutError, TrajectoryGroup
+    from rlkit.model.observation import ModelInput
+    from rlkit.model.trajectory import Trajectory
+    from rlkit.model.turn import (
+        ActionExtra,
+        InitialObservationOverflow,
+        StepResult,
+        StopCondition,
+        StopReason,
+        TokensWithLogprobs,
+        Transition,
+    )
+    from rlkit.validation.report import Report, validate
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in _PUBLIC_MODULES:
+            return importlib.import_module(f"rlkit.{name}")
+        for module, names in _HOMES.items():
+            if name in names.split():
+                value = globals()[name] = getattr(importlib.import_module(f"rlkit.{module}"), name)
+                return value
+        raise AttributeError(f"module 'rlkit' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, *_PUBLIC_MODULES, "__version__"]

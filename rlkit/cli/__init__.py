@@ -1,0 +1,1 @@
+"""Private. The `rlkit` command: argument parsing and printing, nothing else."""

@@ -1,0 +1,69 @@
+"""The entry point. Exit status: 0 clean, 1 findings, 2 could not run.
+
+A command's module is imported only when it runs, so none pays for another's dependencies.
+"""
+
+import argparse
+import importlib
+import io
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+from rlkit import __version__
+from rlkit.errors import ConfigurationError, DataValidationError, MissingExtraError, printable
+
+_COMMANDS = {
+    "validate": "check dumps and list what is wrong with them",
+    "schema": "list the published JSON Schemas, or print one",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    logging.basicConfig(format="rlkit: %(message)s")
+    # No command needs either, and both slow the start: a pool of BLAS threads, and a search for plugins.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+    try:
+        options = _parse(sys.argv[1:] if arguments is None else arguments)
+        status: int = options.run(options)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Or the flush at exit raises again.
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except DataValidationError as error:
+        return _fail(str(error), 1)
+    except (ConfigurationError, MissingExtraError) as error:
+        return _fail(str(error), 2)
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)
+    return status
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="rlkit",
+        description="Validate, inspect and exchange the rollouts of language-model RL.",
+        epilog="example: rlkit validate rollouts.jsonl",
+    )
+    parser.add_argument("--version", action="version", version=f"rlkit {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for name, summary in _COMMANDS.items():
+        command = commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")
+        if name in arguments[:1]:
+            module = importlib.import_module(f"rlkit.cli.{name}")
+            module.add_arguments(command)
+            command.epilog = f"example: {module.EXAMPLE}"
+            command.set_defaults(run=module.run)
+    return parser.parse_args(arguments)
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"rlkit: {printable(message)}", file=sys.stderr)
+    return status

@@ -1,0 +1,56 @@
+"""`rlkit validate`."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from collections import Counter
+
+from rlkit.cli.common import add_input_arguments, add_output_format, input_options, plural, use_colour
+from rlkit.errors import Finding
+from rlkit.validation.report import Report, validate
+
+EXAMPLE = "rlkit validate --vocab-size 49152 rollouts.jsonl"
+_EXAMPLES_OF_A_CODE = 10
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_input_arguments(parser)
+    parser.add_argument("--strict", action="store_true", help="exit with 1 on warnings too")
+    parser.add_argument("--vocab-size", type=int, metavar="N", help="refuse token ids of N and above")
+    parser.add_argument("--schema", metavar="NAME", help="expect this record instead of groups; see rlkit schema")
+    add_output_format(parser)
+
+
+def run(options: Namespace) -> int:
+    report = validate(
+        options.files,
+        strict=options.strict,
+        vocab_size=options.vocab_size,
+        schema=options.schema,
+        **input_options(options),
+    )
+    if options.output_format == "json":
+        print(json.dumps(report.to_dict()))
+    else:
+        _print_text(report)
+    return 0 if report.valid else 1
+
+
+def _print_text(report: Report) -> None:
+    shown: Counter[str] = Counter()
+    for finding in report.findings:
+        if shown[finding.code] < _EXAMPLES_OF_A_CODE:
+            shown[finding.code] += 1
+            print(_coloured(finding) if use_colour() else finding)
+    for code, hidden in (report.counts - shown).items():
+        print(f"... and {hidden:,} more {code} ({report.counts[code]:,} in all)")
+    print(
+        f"{plural(report.records, 'record')} in {plural(report.files, 'file')}: "
+        f"{plural(report.errors, 'error')}, {plural(report.warnings, 'warning')}"
+    )
+
+
+def _coloured(finding: Finding) -> str:
+    label = f"{finding.severity} {finding.code}"
+    return str(finding).replace(
+        f": {label} ", f": \x1b[1;{31 if finding.severity == 'error' else 33}m{label}\x1b[0m ", 1
+    )

@@ -1,0 +1,68 @@
+"""Findings, and the exceptions that rlkit raises besides pydantic's `ValidationError`."""
+
+import importlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, Literal
+
+Severity = Literal["error", "warning"]
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a terminal shows them instead of obeying."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+@dataclass(frozen=True, slots=True)
+class Finding:
+    """One thing wrong with one record, or with a file."""
+
+    code: str
+    severity: Severity
+    file: str
+    line: int | None
+    """Counted from 1: where the record starts, or its row in a table. None for a whole file."""
+    path: str
+    message: str
+
+    def __str__(self) -> str:
+        place = self.file if self.line is None else f"{self.file}:{self.line}"
+        return printable(f"{place}: {self.severity} {self.code} {self.path}: {self.message}")
+
+
+class DataValidationError(ValueError):
+    """Data that can't be read or trained on. `findings` lists the faults if it came from a file or bytes."""
+
+    def __init__(self, message: str, findings: Sequence[Finding] = ()) -> None:
+        super().__init__(message)
+        self.findings = list(findings)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (str(self), self.findings)
+
+
+def refusal(findings: Sequence[Finding]) -> DataValidationError:
+    """The exception for findings of which at least one is an error."""
+    errors = [finding for finding in findings if finding.severity == "error"]
+    more = f" (and {len(errors) - 1} more)" if len(errors) > 1 else ""
+    return DataValidationError(f"{errors[0]}{more}", findings)
+
+
+class ConfigurationError(ValueError):
+    """An argument or setting that makes no sense."""
+
+
+class MissingExtraError(ImportError):
+    """A feature needs a package that is not installed."""
+
+
+def require(module: str, feature: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say in one line how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise MissingExtraError(f"{feature} needs the '{extra}' extra: pip install {package}", name=package) from error

@@ -1,0 +1,104 @@
+"""How a record refuses a value, and the settings that a reader can lay over the rules.
+
+A fault is a pydantic error whose `type` is its finding code. Nothing here knows of files.
+"""
+
+import reprlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NamedTuple, TypeVar
+
+from pydantic_core import InitErrorDetails, PydanticCustomError, ValidationError
+
+T = TypeVar("T")
+Location = tuple[str | int, ...]
+
+TOKEN_LIMIT = 2**31
+MAX_POSITIONS = 2**28
+
+
+class Rules(NamedTuple):
+    """What varies between one validation and another."""
+
+    vocab_size: int = TOKEN_LIMIT
+    max_positions: int | None = None
+    """None bounds only what prefix chunks expand to, at `MAX_POSITIONS`."""
+    pedantic: bool = False
+    """Raise `off-schema` where a value would otherwise be converted."""
+
+
+RULES: ContextVar[Rules] = ContextVar("rules", default=Rules())  # noqa: B039 (immutable)
+
+
+@contextmanager
+def applying(rules: Rules) -> Iterator[None]:
+    token = RULES.set(rules)
+    try:
+        yield
+    finally:
+        RULES.reset(token)
+
+
+def fault(code: str, message: str) -> PydanticCustomError:
+    return PydanticCustomError(code, message)
+
+
+def fault_at(location: Location, code: str, message: str, value: object = None) -> ValidationError:
+    """A fault below the value being validated. Pydantic puts the outer path in front."""
+    return combine([InitErrorDetails(type=fault(code, message), loc=location, input=value)])
+
+
+def combine(details: list[InitErrorDetails]) -> ValidationError:
+    return ValidationError.from_exception_data("record", details, hide_input=True)
+
+
+def relocate(location: Location, error: ValidationError | PydanticCustomError) -> list[InitErrorDetails]:
+    """The faults in `error`, moved down to `location`."""
+    if isinstance(error, PydanticCustomError):
+        return [InitErrorDetails(type=error, loc=location, input=None)]
+    return [
+        InitErrorDetails(type=fault(e["type"], e["msg"]), loc=location + e["loc"], input=e["input"])
+        for e in error.errors(include_url=False)
+    ]
+
+
+def check_at(location: Location, check: Callable[[Any], T], value: object) -> T:
+    """Run `check(value)`, reporting its faults at `location`."""
+    try:
+        return check(value)
+    except (ValidationError, PydanticCustomError) as error:
+        raise combine(relocate(location, error)) from None
+
+
+def tolerate(message: str) -> None:
+    """Mark a conversion of something that the published schema refuses."""
+    if RULES.get().pedantic:
+        raise fault("off-schema", message)
+
+
+class _ShortRepr(reprlib.Repr):
+    def repr1(self, x: Any, level: int) -> str:
+        return super().repr1(x.tolist() if hasattr(x, "tolist") and not isinstance(x, type) else x, level)
+
+
+_short = _ShortRepr()
+_short.maxlevel, _short.maxlist, _short.maxdict, _short.maxstring, _short.maxother = 2, 4, 3, 48, 48
+
+
+def brief(value: object) -> str:
+    """A value as it appears in a message: short, escaped, and never failing."""
+    if value is None:
+        return "null"
+    try:
+        return _short.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return "a huge integer"
+
+
+def json_path(location: Location) -> str:
+    """`("a", 1, "b/c")` as `$.a[1]['b/c']`."""
+    return "$" + "".join(
+        f".{part}" if isinstance(part, str) and part.isidentifier() and len(part) < 80 else f"[{brief(part)}]"
+        for part in location
+    )

@@ -1,0 +1,19 @@
+"""Help for testing code that uses rlkit. The strategies need Hypothesis (the `test` extra)."""
+
+from typing import TYPE_CHECKING
+
+from rlkit.errors import require
+
+__all__ = ["groups", "model_inputs", "rewards", "trajectories"]
+
+if TYPE_CHECKING:
+    from rlkit.testing.strategies import groups, model_inputs, rewards, trajectories
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'rlkit.testing' has no attribute {name!r}")
+        require("hypothesis", f"rlkit.testing.{name}", "test")
+        from rlkit.testing import strategies  # noqa: PLC0415 (optional dependency)
+
+        return getattr(strategies, name)

@@ -1,0 +1,1 @@
+"""Private. Warnings about records that load, and the report that gathers every finding."""
