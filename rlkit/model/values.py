@@ -44,7 +44,8 @@ def to_reward(value: Any) -> float:
             value = math.inf
     if not math.isfinite(value):
         raise fault("reward-value", f"reward is {value}, expected a finite number; did a grader fail or divide by 0?")
-    return value
+    reward: float = value
+    return reward
 
 
 def to_flag(value: Any) -> bool:

@@ -1,0 +1,74 @@
+import gzip
+import json
+import subprocess
+import sys
+
+import pytest
+import zstandard
+
+import rlkit
+from tests.helpers import ROOT, group
+
+GROUPS = [group([n, 0], turns=2) for n in range(1, 4)]
+LINE_FILES = ["a.jsonl", "a.jsonl.gz", "a.jsonl.zst"]
+
+
+@pytest.mark.parametrize("name", [*LINE_FILES, "a.json", "a.json.gz", "A.JSONL"])
+def test_a_failed_write_leaves_the_previous_file(tmp_path, name):
+    def failing():
+        yield GROUPS[0]
+        raise RuntimeError
+
+    path = tmp_path / name
+    rlkit.write_groups(path, iter(GROUPS))
+    for append in {False, name in LINE_FILES}:
+        with pytest.raises(RuntimeError):
+            rlkit.write_groups(path, failing(), append=append)
+    assert list(rlkit.read_groups(path)) == GROUPS
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_other_tools_read_what_is_written(tmp_path):
+    for name in ("a.jsonl.gz", "a.jsonl.zst", "a.json"):
+        rlkit.write_groups(tmp_path / name, GROUPS, compact=False)
+    text = rlkit.encode(GROUPS, compact=False)
+    assert gzip.decompress((tmp_path / "a.jsonl.gz").read_bytes()) == text
+    assert zstandard.open(tmp_path / "a.jsonl.zst").read() == text
+    assert json.loads((tmp_path / "a.json").read_text()) == [each.model_dump(mode="json") for each in GROUPS]
+
+
+def test_names_and_arguments_that_make_no_sense(tmp_path):
+    with pytest.raises(rlkit.ConfigurationError, match="can't tell a format"):
+        rlkit.write_groups(tmp_path / "a.csv", GROUPS)
+    with pytest.raises(rlkit.ConfigurationError, match="can't append"):
+        rlkit.write_groups(tmp_path / "a.json", GROUPS, append=True)
+    with pytest.raises(TypeError, match=r"pass \[group\]"):
+        rlkit.write_groups(tmp_path / "a.jsonl", GROUPS[0])
+
+
+@pytest.mark.parametrize("name", LINE_FILES)
+def test_an_append_after_a_crash_at_any_byte_loses_no_whole_record(tmp_path, name):
+    path = tmp_path / name
+    rlkit.write_groups(path, GROUPS[:1], append=True)
+    whole = path.stat().st_size
+    rlkit.write_groups(path, GROUPS[1:2], append=True)
+    data = path.read_bytes()
+    for cut in [*range(whole, whole + 12), *range(whole + 12, len(data), 37), *range(len(data) - 30, len(data))]:
+        path.write_bytes(data[:cut])
+        before = list(rlkit.read_groups(path, on_error="skip"))
+        rlkit.write_groups(path, GROUPS[2:], append=True)
+        assert before[:1] == GROUPS[:1]
+        assert list(rlkit.read_groups(path, on_error="skip")) == before + GROUPS[2:], cut
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.zst"])
+def test_processes_that_append_together_do_not_interleave(tmp_path, name):
+    code = """if True:
+        import sys, rlkit
+        from tests.helpers import group
+        for n in range(25):
+            rlkit.write_groups(sys.argv[1], [group(group_id=f"{sys.argv[2]}-{n}", tags=["x" * 200_000])], append=True)
+    """
+    writers = [subprocess.Popen([sys.executable, "-c", code, tmp_path / name, str(w)], cwd=ROOT) for w in range(3)]
+    assert [writer.wait() for writer in writers] == [0, 0, 0]
+    assert len({each.group_id for each in rlkit.read_groups(tmp_path / name)}) == 75
