@@ -1,6 +1,6 @@
 """Validated rollout data for training language models with reinforcement learning.
 
-The public API is the names in `__all__`, and those in the `__all__` of `testing`.
+The public API is the names in `__all__`, and those in the `__all__` of `cookbook` and `testing`.
 Every other module is private. Names load on first use, so reading a file never imports the tinker SDK.
 """
 
@@ -17,38 +17,78 @@ __all__ = [
     "Transition", "Trajectory", "RolloutError", "TrajectoryGroup",
     # Advantages and training data
     "compute_advantages", "remove_constant_reward_groups", "trajectory_to_data", "assemble_training_data",
+    "compute_trajectory_metrics",
     # Files and validation
     "read_groups", "decode", "write_groups", "encode", "json_schema", "validate", "Report",
+    # Envs
+    "Env", "EnvGroupBuilder", "RLDataset", "RLDatasetBuilder", "ListDataset", "ProblemEnv", "ProblemGroupBuilder",
+    "MessageEnv", "MessageStepResult", "EnvFromMessageEnv", "Message", "Renderer", "ParseTermination",
+    "ChatTemplateRenderer",
+    # Rollouts
+    "run_rollout", "do_single_rollout", "do_group_rollout", "do_batch_rollout", "BatchResult", "TokenCompleter",
+    "TinkerTokenCompleter", "RolloutStrategy", "RolloutResult", "FailFast", "RetryOnFailure", "MinViableGroup",
+    "RolloutLimits", "ParseErrorPolicy", "TerminationRewardPolicy",
     # Findings and exceptions
-    "Finding", "DataValidationError", "ConfigurationError", "MissingExtraError",
+    "Finding", "DataValidationError", "ConfigurationError", "MissingExtraError", "AllTrajectoriesFailedError",
+    "SamplingTurnTimeoutError",
 ]
 # fmt: on
 
-_PUBLIC_MODULES = ("testing",)
+_PUBLIC_MODULES = ("cookbook", "testing")
 _HOMES = {
     "model.chunks": "EncodedTextChunk ImageChunk ImageAssetPointerChunk ImageDimensions DmelChunk",
     "model.observation": "ModelInput",
-    "model.turn": "TokensWithLogprobs ActionExtra StopCondition StopReason "
-    "InitialObservationOverflow StepResult Transition",
+    "model.turn": "TokensWithLogprobs ActionExtra StopCondition StopReason InitialObservationOverflow "
+    "StepResult Transition",
     "model.trajectory": "Trajectory",
     "model.group": "RolloutError TrajectoryGroup",
     "advantages": "compute_advantages remove_constant_reward_groups",
     "datums": "trajectory_to_data assemble_training_data",
+    "metrics": "compute_trajectory_metrics",
     "formats.reading": "read_groups decode",
     "formats.writing": "write_groups encode",
     "formats.schemas": "json_schema",
     "validation.report": "validate Report",
-    "errors": "Finding DataValidationError ConfigurationError MissingExtraError",
+    "env.base": "Env EnvGroupBuilder",
+    "env.datasets": "RLDataset RLDatasetBuilder ListDataset",
+    "env.problem": "ProblemEnv ProblemGroupBuilder",
+    "env.message": "MessageEnv MessageStepResult EnvFromMessageEnv",
+    "env.renderer": "Message Renderer ParseTermination",
+    "env.chat_template": "ChatTemplateRenderer",
+    "rollout.episode": "run_rollout do_single_rollout",
+    "rollout.group": "do_group_rollout",
+    "rollout.batch": "do_batch_rollout BatchResult",
+    "rollout.policy": "TokenCompleter TinkerTokenCompleter",
+    "rollout.strategies": "RolloutStrategy RolloutResult FailFast RetryOnFailure MinViableGroup",
+    "env.settings": "RolloutLimits ParseErrorPolicy TerminationRewardPolicy",
+    "errors": "Finding DataValidationError ConfigurationError MissingExtraError "
+    "AllTrajectoriesFailedError SamplingTurnTimeoutError",
 }
 
 if TYPE_CHECKING:
+    from rlkit import cookbook as cookbook
     from rlkit import testing as testing
     from rlkit.advantages import compute_advantages, remove_constant_reward_groups
     from rlkit.datums import assemble_training_data, trajectory_to_data
-    from rlkit.errors import ConfigurationError, DataValidationError, Finding, MissingExtraError
+    from rlkit.env.base import Env, EnvGroupBuilder
+    from rlkit.env.chat_template import ChatTemplateRenderer
+    from rlkit.env.datasets import ListDataset, RLDataset, RLDatasetBuilder
+    from rlkit.env.message import EnvFromMessageEnv, MessageEnv, MessageStepResult
+    from rlkit.env.problem import ProblemEnv, ProblemGroupBuilder
+    from rlkit.env.renderer import Message, ParseTermination, Renderer
+    from rlkit.env.settings import ParseErrorPolicy, RolloutLimits, TerminationRewardPolicy
+    from rlkit.errors import (
+        AllTrajectoriesFailedError,
+        ConfigurationError,
+        DataValidationError,
+        Finding,
+        MissingExtraError,
+        SamplingTurnTimeoutError,
+    )
     from rlkit.formats.reading import decode, read_groups
     from rlkit.formats.schemas import json_schema
     from rlkit.formats.writing import encode, write_groups
+    from rlkit.metrics import compute_trajectory_metrics
     from rlkit.model.chunks import DmelChunk, EncodedTextChunk, ImageAssetPointerChunk, ImageChunk, ImageDimensions
     from rlkit.model.group import RolloutError, TrajectoryGroup
     from rlkit.model.observation import ModelInput
@@ -62,6 +102,11 @@ if TYPE_CHECKING:
         TokensWithLogprobs,
         Transition,
     )
+    from rlkit.rollout.batch import BatchResult, do_batch_rollout
+    from rlkit.rollout.episode import do_single_rollout, run_rollout
+    from rlkit.rollout.group import do_group_rollout
+    from rlkit.rollout.policy import TinkerTokenCompleter, TokenCompleter
+    from rlkit.rollout.strategies import FailFast, MinViableGroup, RetryOnFailure, RolloutResult, RolloutStrategy
     from rlkit.validation.report import Report, validate
 else:
 

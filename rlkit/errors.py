@@ -3,6 +3,7 @@
 import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
 from types import ModuleType
 from typing import Any, Literal
 
@@ -55,6 +56,14 @@ class ConfigurationError(ValueError):
     """An argument or setting that makes no sense."""
 
 
+class AllTrajectoriesFailedError(RuntimeError):
+    """Too few of a group's episodes succeeded."""
+
+
+class SamplingTurnTimeoutError(Exception):
+    """One call to the policy took longer than `sampling_turn_timeout_seconds`."""
+
+
 class MissingExtraError(ImportError):
     """A feature needs a package that is not installed."""
 
@@ -66,3 +75,11 @@ def require(module: str, feature: str, extra: str) -> ModuleType:
     except ImportError as error:
         package = module.partition(".")[0]
         raise MissingExtraError(f"{feature} needs the '{extra}' extra: pip install {package}", name=package) from error
+
+
+def check_range(name: str, value: object, *, whole: bool = True, zero: bool = False) -> None:
+    """Refuse a setting that is neither None nor a number above 0 (or at 0, with `zero`)."""
+    is_number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if value is not None and not (is_number and (value > 0 or (zero and value == 0))):  # type: ignore[operator]
+        expected = f"{'an integer' if whole else 'a number'} {'of 0 or more' if zero else 'above 0'}"
+        raise ConfigurationError(f"{name} is {value!r}, expected {expected}")

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.helpers import SHARED
+from tests.helpers import MODEL, SHARED
 
 # The tinker SDK calls the hosted service unless it is told otherwise.
 os.environ.update(TINKER_BASE_URL="http://127.0.0.1:9", TINKER_API_KEY="tml-dummy", TINKER_TELEMETRY="0")
@@ -59,3 +59,16 @@ def cli(capsys):
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return pytest.importorskip("transformers").AutoTokenizer.from_pretrained(MODEL)
+
+
+@pytest.fixture
+def tinker_server():
+    from tests.tinker_stand_in import serving
+
+    with serving() as server:
+        yield server

@@ -15,6 +15,7 @@ from rlkit import ModelInput, TokensWithLogprobs, Trajectory, TrajectoryGroup, T
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 REAL_DUMP = ROOT / "examples" / "smollm2_groups.jsonl"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def turn(ob=(1, 2), tokens=(3, 4), reward=0.0, done=True, **fields):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from rlkit.errors import ConfigurationError, Finding, Severity
+from rlkit.errors import Finding, Severity, check_range
 from rlkit.model.base import Record
 from rlkit.model.faults import MAX_POSITIONS, TOKEN_LIMIT, Location, Rules, json_path
 
@@ -25,9 +25,7 @@ class Options:
 
     def __post_init__(self) -> None:
         for name in ("max_record_bytes", "max_positions", "vocab_size"):
-            value = getattr(self, name)
-            if value is not None and value < 1:
-                raise ConfigurationError(f"{name} is {value}, expected at least 1")
+            check_range(name, getattr(self, name))
 
     @property
     def rules(self) -> Rules:

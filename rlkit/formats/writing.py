@@ -12,7 +12,7 @@ from rlkit.formats.reading import StrPath
 from rlkit.model.group import each_checked
 from rlkit.model.protocols import GroupLike
 
-_COMPRESSIONS: dict[str, Compression] = {".gz": "gzip", ".zst": "zstd"}
+COMPRESSIONS: dict[str, Compression] = {".gz": "gzip", ".zst": "zstd"}
 _LINES = (".jsonl", ".ndjson")
 
 
@@ -43,7 +43,7 @@ def write_groups(path: StrPath, groups: Iterable[GroupLike], compact: bool = Tru
 
 def format_of(path: Path) -> tuple[str, Compression | None]:
     """The suffix that names the format, and the compression around it."""
-    compression = _COMPRESSIONS.get(path.suffix.lower())
+    compression = COMPRESSIONS.get(path.suffix.lower())
     suffix = (path.with_suffix("") if compression else path).suffix.lower() or ".jsonl"
     if suffix not in (*_LINES, ".json"):
         raise ConfigurationError(f"can't tell a format from the name {path}: end it in .jsonl or .json")

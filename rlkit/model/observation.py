@@ -13,7 +13,7 @@ from rlkit.model.base import FrozenList, PackedRecord, assemble
 from rlkit.model.chunks import Chunk, EncodedTextChunk, PrefixChunk, chunk_class
 from rlkit.model.faults import brief, check_at, combine, fault, fault_at, relocate, tolerate
 from rlkit.model.items import NO_TOKENS, Items, Piece
-from rlkit.model.protocols import ChunkLike, TokensLike
+from rlkit.model.protocols import ChunkLike, ObservationLike, TokensLike
 
 if TYPE_CHECKING:
     import tinker
@@ -183,3 +183,10 @@ def pieces_to_tinker(pieces: Sequence[Piece]) -> "tinker.ModelInput":
         for piece in pieces
     ]
     return assemble(tinker.ModelInput, {"chunks": chunks})
+
+
+def to_tinker(ob: ObservationLike) -> "tinker.ModelInput":
+    """Anyone's observation as the tinker SDK's."""
+    import tinker  # noqa: PLC0415 (as above)
+
+    return ob if isinstance(ob, tinker.ModelInput) else ModelInput.model_validate(ob).to_tinker()

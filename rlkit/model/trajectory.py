@@ -52,7 +52,7 @@ class Trajectory(Record):
                     "early-done",
                     f"the episode is done at turn {i}, but goes on to turn {last}; were two episodes joined?",
                 )
-        _share_storage(transitions, items_of(self.final_ob))
+        share_storage(transitions, items_of(self.final_ob))
         return self
 
     @field_serializer("stop_reason")
@@ -65,13 +65,14 @@ class Trajectory(Record):
         return f"{len(self.transitions)} turns, {sampled} sampled tokens, stop_reason={self.stop_reason!r}"
 
 
-def _share_storage(transitions: list[Transition], later: Items) -> None:
+def share_storage(transitions: list[Transition], later: Items) -> None:
     """Make each observation that the next one extends a view of that one's buffer."""
     seen: dict[MediaChunk, MediaChunk] = {chunk: chunk for _, chunk in later.media}
+    later_as_given = later  # Turns that shared a buffer before are compared in constant time.
     for turn in reversed(transitions):
         given = items = items_of(turn.ob)
         if items.buffer is not later.buffer and items.size and items.keep is None:
-            if items.size <= later.size and later.keep is None and items.shared_with(later) == items.size:
+            if items.size <= later.size and later.keep is None and items.shared_with(later_as_given) == items.size:
                 items = later.head(items.size)
             elif items.media:  # Across a prefix break the tokens are separate, but the images need not be.
                 media = tuple((index, seen.setdefault(chunk, chunk)) for index, chunk in items.media)
@@ -79,4 +80,4 @@ def _share_storage(transitions: list[Transition], later: Items) -> None:
                     items = Items(items.buffer, items.size, media)
             if items is not given:
                 turn.__dict__["ob"] = from_items(items)
-        later = items
+        later, later_as_given = items, given

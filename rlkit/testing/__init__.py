@@ -3,8 +3,10 @@
 from typing import TYPE_CHECKING
 
 from rlkit.errors import require
+from rlkit.testing.conformance import check_env
+from rlkit.testing.policy import ScriptedPolicy
 
-__all__ = ["groups", "model_inputs", "rewards", "trajectories"]
+__all__ = ["ScriptedPolicy", "check_env", "groups", "model_inputs", "rewards", "trajectories"]
 
 if TYPE_CHECKING:
     from rlkit.testing.strategies import groups, model_inputs, rewards, trajectories

@@ -21,7 +21,12 @@ _json = st.recursive(
     max_leaves=3,
 )
 _media: st.SearchStrategy[Chunk] = st.one_of(
-    st.builds(ImageChunk, st.binary(max_size=3), st.sampled_from(["png", "jpeg"]), st.integers(1, 3)),
+    st.builds(
+        ImageChunk,
+        data=st.binary(max_size=3),
+        format=st.sampled_from(["png", "jpeg"]),
+        expected_tokens=st.integers(1, 3),
+    ),
     st.just(ImageAssetPointerChunk("png", "cat.png", 4, 3, ImageDimensions(2, 2), 2)),
     st.just(DmelChunk(b"\x02\x02\x03\x01abc")),
 )
@@ -103,7 +108,7 @@ def groups(
         members,
         [draw(reward) for _ in members],
         [draw(_metrics) for _ in members],
-        draw(st.lists(st.builds(RolloutError, _text, _text), max_size=1)),
+        draw(st.lists(st.builds(RolloutError, error_type=_text, error_message=_text), max_size=1)),
         group_id=draw(st.none() | st.uuids().map(str)),
         tags=draw(st.lists(_text, max_size=2)),
         policy_version=draw(st.none() | st.integers(0, 1000)),

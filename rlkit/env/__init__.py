@@ -1,0 +1,1 @@
+"""Private. What an env author subclasses. Nothing here runs an episode."""

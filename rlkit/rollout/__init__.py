@@ -1,0 +1,1 @@
+"""Private. Running envs against a policy, on asyncio or trio: episodes, groups and batches."""

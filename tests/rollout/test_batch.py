@@ -1,0 +1,90 @@
+import io
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import contextmanager
+
+import anyio
+import pytest
+
+import rlkit
+from rlkit.testing import ScriptedPolicy
+from tests.toys import Counting, Table, seats_of
+
+pytestmark = pytest.mark.anyio
+POLICY = ScriptedPolicy([[5]])
+
+
+async def test_groups_are_handed_over_as_they_finish_and_failures_are_listed(caplog):
+    builders, handed = [Table([[(0.05, False)], []]), Table([[(0, True)]]), Table([[]])], []
+
+    async def on_group(group):
+        handed.append(group)
+
+    batch = await rlkit.do_batch_rollout(builders, POLICY, policy_version=3, on_group=on_group)
+    assert [seats_of(group) for group in batch.groups] == [[0, 1], [0]]
+    assert handed == batch.groups[::-1] and {group.policy_version for group in handed} == {3}
+    assert batch.failures == {1: rlkit.RolloutError("KeyError", "0")}
+    assert "group 1 failed: KeyError" in caplog.text
+
+
+@pytest.mark.parametrize(("bound", "size"), [(3, 1), (10, 100)])
+async def test_concurrency_reaches_its_bound_and_no_more(bound, size):
+    running, peak, full = 0, 0, anyio.Event()
+
+    async def wait_for_the_others():
+        nonlocal running, peak
+        running += 1
+        peak = max(peak, running)
+        if running == bound * size:
+            full.set()
+        await full.wait()
+        await anyio.sleep(0.01)
+        running -= 1
+
+    builders = [rlkit.ProblemGroupBuilder(lambda: Counting(before_step=wait_for_the_others), size)] * 12
+    with anyio.fail_after(30):
+        batch = await rlkit.do_batch_rollout(builders, POLICY, max_concurrency=bound)
+    assert (len(batch.groups), peak) == (12, bound * size)
+
+
+async def test_a_failing_callback_stops_the_batch():
+    builders = [Table([[(60, False)]]), Table([[]])]
+    with pytest.raises(ZeroDivisionError):
+        await rlkit.do_batch_rollout(builders, POLICY, on_group=lambda _: 1 / 0)
+    assert [builder.cleanups for builder in builders] == [1, 1]
+
+
+@pytest.mark.parametrize("terminal", [True, False])
+async def test_progress_shows_only_on_a_terminal(monkeypatch, terminal):
+    screen = io.StringIO()
+    screen.isatty = lambda: terminal
+    monkeypatch.setattr("sys.stderr", screen)
+    monkeypatch.setenv("TERM", "xterm")
+    await rlkit.do_batch_rollout([Table([[]])], POLICY)
+    assert ("1/1" in screen.getvalue()) == terminal
+
+
+@contextmanager
+def dask_executor():
+    distributed = pytest.importorskip("distributed")
+    options = {"host": "127.0.0.1", "dashboard_address": None, "n_workers": 2, "threads_per_worker": 1}
+    with distributed.LocalCluster(**options) as cluster, distributed.Client(cluster) as client:
+        yield client.get_executor()
+
+
+@pytest.fixture(scope="module", params=["threads", "processes", "dask"])
+def executor(request):
+    with {
+        "threads": ThreadPoolExecutor,
+        "processes": lambda: ProcessPoolExecutor(2, multiprocessing.get_context("spawn")),
+        "dask": dask_executor,
+    }[request.param]() as pool:
+        yield pool
+
+
+async def test_executors(executor):
+    builders = [rlkit.ProblemGroupBuilder(Counting, 2)] * 4 + [Table([[(0, True)]])]
+    batch = await rlkit.do_batch_rollout(builders, POLICY, executor=executor, policy_version=7)
+    assert len({group.group_id for group in batch.groups}) == 4
+    assert batch.groups[0].trajectories_G[0] == await rlkit.do_single_rollout(POLICY, Counting())
+    assert (batch.groups[0].policy_version, batch.failures[4].error_type) == (7, "KeyError")

@@ -1,0 +1,126 @@
+import math
+from types import SimpleNamespace
+
+import anyio
+import pytest
+
+import rlkit
+from rlkit import ModelInput, RolloutLimits, StepResult, TokensWithLogprobs, run_rollout
+from rlkit.testing import ScriptedPolicy
+from tests.toys import CharRenderer, Chat, Counting, say
+
+pytestmark = pytest.mark.anyio
+
+
+async def test_the_policy_and_the_env_get_what_they_expect():
+    ob, seen = ModelInput.from_ints([1]).to_tinker(), []
+
+    class Env(rlkit.Env):
+        async def initial_observation(self):
+            return ob, ["\n"]
+
+        async def step(self, action, *, extra=None):
+            seen.append((type(action), extra))
+            action.clear()
+            return StepResult(1, True, ob, [])
+
+    async def policy(model_input, stop):
+        seen.append((model_input is ob, stop))
+        return TokensWithLogprobs([5], [-1], "length")
+
+    trajectory = await rlkit.do_single_rollout(policy, Env())
+    assert seen == [(True, ["\n"]), (list, {"stop_reason": "length"})]
+    assert trajectory.transitions[0].ac.tokens == [5]
+
+
+async def test_a_time_limit_interrupts_a_call_and_keeps_the_finished_turns():
+    env = Counting(9, before_step=lambda: anyio.sleep(60 if env.turns == 7 else 0))
+    trajectory = await run_rollout(ScriptedPolicy([[5]]), env, limits=RolloutLimits(rollout_timeout_seconds=0.2))
+    assert [turn.episode_done for turn in trajectory.transitions] == [False, True]
+    assert (trajectory.stop_reason, trajectory.final_ob.length) == ("rollout_timeout", 5)
+
+
+async def test_an_episode_that_never_waits_can_be_stopped():
+    with anyio.move_on_after(0.05) as scope:
+        await run_rollout(ScriptedPolicy([[5]]), Counting(-1))
+    assert scope.cancelled_caught
+
+
+async def test_a_slow_sample_is_a_failure():
+    async def policy(model_input, stop):
+        await anyio.sleep_forever()
+
+    with pytest.raises(rlkit.SamplingTurnTimeoutError, match="turn 0"):
+        await run_rollout(policy, Counting(), limits=RolloutLimits(sampling_turn_timeout_seconds=0.01))
+
+
+async def test_an_envs_own_timeout_is_its_failure():
+    async def fail():
+        raise TimeoutError("the sandbox")
+
+    with pytest.raises(TimeoutError, match="the sandbox"):
+        await run_rollout(ScriptedPolicy([[5]]), Counting(1, 1, fail), limits=RolloutLimits(rollout_timeout_seconds=60))
+
+
+@pytest.mark.parametrize("action", [TokensWithLogprobs, SimpleNamespace])
+async def test_bad_data_from_the_policy_fails_at_its_turn(action):
+    async def sampler(model_input, stop):
+        return action(tokens=[5, 6], maybe_logprobs=[-1.0] * (2 if model_input.length == 1 else 1))
+
+    with pytest.raises(rlkit.DataValidationError, match="turn 1: the policy sampler .* logprob-length"):
+        await run_rollout(sampler, Counting(3))
+
+
+async def test_bad_data_from_the_env_fails_at_its_turn():
+    with pytest.raises(rlkit.DataValidationError, match=r"turn 0: the env's Counting.step .* reward-value \$.reward"):
+        await run_rollout(ScriptedPolicy([[5]]), Counting(reward=math.nan))
+
+
+class Reusing(Counting):
+    step_result = None
+
+    async def step(self, action, *, extra=None):
+        self.step_result = self.step_result or StepResult(0, False, ModelInput.from_ints([1]), [])
+        self.turns -= 1
+        self.step_result.metrics.update({"left": self.turns, "stop/max_turns": 0.0, "stop/completed": self.turns == 0})
+        self.step_result.episode_done = self.turns == 0
+        return self.step_result
+
+
+async def test_reused_metrics_are_copied_and_the_stop_reason_is_the_key_that_is_set():
+    trajectory = await run_rollout(ScriptedPolicy([[5]]), Reusing(3))
+    assert [turn.metrics["left"] for turn in trajectory.transitions] == [2, 1, 0]
+    assert trajectory.stop_reason == "completed"
+
+
+async def test_a_parse_error_goes_on_from_the_last_good_prompt():
+    env = rlkit.EnvFromMessageEnv(CharRenderer(), Chat(), terminate_on_parse_error=False)
+    first, garbled, again = (await run_rollout(ScriptedPolicy([say("a"), say("?", None), say("bye")]), env)).transitions
+    assert first.ob != garbled.ob == again.ob
+    assert (garbled.reward, garbled.metrics) == (-1.0, {"parse_error": 1.0})
+
+
+@pytest.mark.parametrize(
+    ("limit", "reason"),
+    [({"rollout_limits": RolloutLimits(max_turns=5)}, "max_turns"), ({"max_trajectory_tokens": 9}, "parse_error")],
+)
+async def test_endless_parse_errors_end_at_a_limit(limit, reason):
+    env = rlkit.EnvFromMessageEnv(CharRenderer(), Chat(), terminate_on_parse_error=False, **limit)
+    trajectory = await run_rollout(ScriptedPolicy([say("?", None)]), env)
+    assert (len(trajectory.transitions), trajectory.stop_reason) == (5, reason)
+
+
+async def test_a_tool_call_limit_is_handed_over_or_refused():
+    inner, limits, policy = Chat(), RolloutLimits(max_tool_calls=2), ScriptedPolicy([say("bye")])
+    for env in (Counting(), rlkit.EnvFromMessageEnv(CharRenderer(), inner)):
+        with pytest.raises(rlkit.ConfigurationError, match="can't be enforced"):
+            await run_rollout(policy, env, limits=limits)
+    handed, parse_errors = [], rlkit.ParseErrorPolicy(max_consecutive=1)
+    inner.set_max_tool_calls = inner.set_parse_error_policy = handed.append
+    await run_rollout(policy, env, limits=limits, parse_errors=parse_errors)
+    assert handed == [2, parse_errors]
+
+
+async def test_a_long_episode_keeps_every_prompt():
+    trajectory = await run_rollout(ScriptedPolicy([[5]]), Counting(40))
+    assert [turn.ob.to_ints() for turn in trajectory.transitions] == [[7] + [5, 9] * t for t in range(40)]
