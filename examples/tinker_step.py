@@ -67,5 +67,5 @@ if __name__ == "__main__":
     parser.add_argument("--model", required=True)
     parser.add_argument("--tolerance", type=float, default=1e-3)
     options = parser.parse_args()
-    with tinker.ServiceClient(base_url=options.base_url) as client:
-        sys.exit(int(asyncio.run(step(client, options.model)) > options.tolerance))
+    client = tinker.ServiceClient(base_url=options.base_url)
+    sys.exit(int(asyncio.run(step(client, options.model)) > options.tolerance))

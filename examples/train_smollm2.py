@@ -19,12 +19,16 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import rlkit
 
 MODEL, DUMP = "HuggingFaceTB/SmolLM2-135M-Instruct", "smollm2_step.jsonl"
-SYSTEM = [{"role": "system", "content": "Reply with one digit."}]
+PREFIX = [
+    {"role": "system", "content": "Reply with one digit."},
+    {"role": "user", "content": "What is 7 + 0?"},
+    {"role": "assistant", "content": "7"},
+]
 
 
 class Addition(rlkit.ProblemEnv):
     def __init__(self, renderer: rlkit.Renderer, a: int, b: int) -> None:
-        super().__init__(renderer, SYSTEM, format_coef=0.0)
+        super().__init__(renderer, PREFIX, format_coef=0.0)
         self.a, self.b = a, b
 
     def get_question(self) -> str:

@@ -1,10 +1,13 @@
 """The flags and the bits of output that several commands share."""
 
+import io
 import os
 import sys
 from argparse import ArgumentParser, Namespace
+from contextlib import suppress
 from typing import Any
 
+from rlkit.errors import ConfigurationError
 from rlkit.formats.entries import MAX_RECORD_BYTES
 from rlkit.model.faults import MAX_POSITIONS
 
@@ -26,6 +29,15 @@ def input_options(options: Namespace) -> dict[str, Any]:
 
 def add_output_format(parser: ArgumentParser) -> None:
     parser.add_argument("--output-format", choices=["text", "json"], default="text", help="default: text")
+
+
+def refuse_overwriting(inputs: list[str], output: str) -> None:
+    if not os.path.exists(output):
+        return
+    for path in inputs:
+        with suppress(io.UnsupportedOperation):
+            if os.path.samestat(os.fstat(sys.stdin.fileno()) if path == "-" else os.stat(path), os.stat(output)):
+                raise ConfigurationError(f"{output} is also an input; write to another file")
 
 
 def use_colour() -> bool:

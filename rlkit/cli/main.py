@@ -16,6 +16,7 @@ from rlkit.errors import ConfigurationError, DataValidationError, MissingExtraEr
 
 _COMMANDS = {
     "validate": "check dumps and list what is wrong with them",
+    "convert": "validate dumps and write their groups in another format",
     "schema": "list the published JSON Schemas, or print one",
 }
 

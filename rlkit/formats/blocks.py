@@ -32,11 +32,13 @@ _ENCODINGS = {
 }
 
 
-def read_blocks(stream: IO[bytes]) -> Iterator[bytes]:
+def read_blocks(stream: IO[bytes], first: int = BLOCK_SIZE) -> Iterator[bytes]:
     """Whatever the stream has ready, so that a pipe is read as it fills."""
     read = getattr(stream, "read1", stream.read)
-    while block := read(BLOCK_SIZE):
+    block = read(first)
+    while block:
         yield block
+        block = read(BLOCK_SIZE)
 
 
 def peek(blocks: Iterator[bytes], size: int = 32) -> tuple[bytes, Iterator[bytes]]:

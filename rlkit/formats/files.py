@@ -11,6 +11,7 @@ from typing import IO
 
 from rlkit.errors import DataValidationError
 from rlkit.formats.blocks import Compression, Truncated, compress, compression_of, decompress, encoding_of, read_blocks
+from rlkit.formats.documents import TABLE_MAGIC
 from rlkit.formats.entries import Unreadable
 
 
@@ -91,7 +92,7 @@ def _ends_with(stream: IO[bytes], path: Path, compression: Compression | None, s
     stream.seek(0)
     head = stream.read(8)
     torn_magic = compression is not None and seal.startswith(head)
-    if (compression_of(head) != compression and not torn_magic) or encoding_of(head) or head[:4] in (b"PAR1", b"ARRO"):
+    if (compression_of(head) != compression and not torn_magic) or encoding_of(head) or TABLE_MAGIC.match(head):
         raise DataValidationError(f"can't append to {path}: it is not the UTF-8 JSON Lines that its name says")
     stream.seek(max(0, stream.seek(0, os.SEEK_END) - len(seal)))
     return stream.read() == seal

@@ -39,14 +39,19 @@ def turn_notes(turn: Transition, member: int, index: int) -> tuple[dict[str, Any
     )
 
 
-def _group(group: TrajectoryGroup, compact: bool) -> dict[str, Any]:
+def written_observations(group: TrajectoryGroup, compact: bool) -> list[list[tuple[int, Items]]]:
+    """Each member's observations, `final_ob` last, with the length of the prefix that is left out."""
     members = group.trajectories_G
-    written = [
-        [(keep if compact else 0, items) for keep, items in find_prefixes(member, members[0] if g else None)]
-        for g, member in enumerate(members)
-    ]
-    if not compact and (size := sum(items.size for member in written for _, items in member)) > MAX_POSITIONS:
+    written = [list(find_prefixes(member, members[0] if g else None)) for g, member in enumerate(members)]
+    if compact:
+        return written
+    if (size := sum(items.size for member in written for _, items in member)) > MAX_POSITIONS:
         raise DataValidationError(f"the plain form of this group would repeat {size:,} tokens; write it compact")
+    return [[(0, items) for _, items in member] for member in written]
+
+
+def _group(group: TrajectoryGroup, compact: bool) -> dict[str, Any]:
+    members, written = group.trajectories_G, written_observations(group, compact)
     return group.__dict__ | {
         "trajectories_G": [_trajectory(member, g, written[g]) for g, member in enumerate(members)],
         "rollout_errors": [error.__dict__ for error in group.rollout_errors],

@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from typing import IO, Literal
 
 from rlkit.errors import ConfigurationError, refusal
-from rlkit.formats.blocks import compression_of, decompress, peek, read_blocks, to_utf8
+from rlkit.formats.documents import documents_in
 from rlkit.formats.entries import MAX_RECORD_BYTES, Entry, Options, Unreadable, failure
-from rlkit.formats.json_frames import read_documents
 from rlkit.formats.loading import load
 from rlkit.model.faults import MAX_POSITIONS
 from rlkit.model.group import TrajectoryGroup
@@ -76,17 +75,12 @@ def scan_path(path: StrPath, options: Options) -> Iterator[Entry]:
 def scan(stream: IO[bytes], file: str, options: Options) -> Iterator[Entry]:
     """An entry for each record of a stream. Bad content gives entries too, never an exception."""
     try:
-        head, blocks = peek(read_blocks(stream))
-        if compression := compression_of(head):
-            head, blocks = peek(decompress(blocks, compression))
         rules = options.rules
-        for document in read_documents(to_utf8(head, blocks), options.max_record_bytes):
+        for document in documents_in(stream, options):
             if isinstance(document, Unreadable):
                 yield failure(file, document)
             else:
                 record, problems = load(document.value, options.model or TrajectoryGroup, rules)
                 yield Entry(file, document.line, record, problems, document.element)
-    except Unreadable as error:
-        yield failure(file, error)
     except MemoryError:
         yield failure(file, Unreadable("limit", "a record does not fit in memory (the rest of the file was not read)"))

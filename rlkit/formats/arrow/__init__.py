@@ -1,0 +1,1 @@
+"""Private. Arrow IPC and Parquet. Importing any module here needs pyarrow."""

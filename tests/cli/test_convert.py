@@ -1,0 +1,25 @@
+import pytest
+
+import rlkit
+from tests.helpers import REAL_DUMP, group, python
+
+
+def test_a_chain_through_every_format_changes_nothing(cli, tmp_path):
+    pytest.importorskip("pyarrow")
+    source = REAL_DUMP
+    for name in ["a.jsonl.gz", "a.parquet", "a.jsonl.zst", "a.arrow", "a.json"]:
+        assert cli("convert", source, "-o", source := tmp_path / name).status == 0
+    expected = rlkit.encode(rlkit.read_groups(REAL_DUMP), compact=False).decode()
+    assert python("-m", "rlkit", "convert", source, source, "--plain", "-o", "-").stdout == expected * 2
+
+
+def test_an_input_is_never_overwritten_and_no_half_output_is_left(cli, tmp_path):
+    source, link, output = tmp_path / "a.jsonl", tmp_path / "link.jsonl", tmp_path / "out.jsonl"
+    source.write_bytes(content := rlkit.encode([group()]) + b"{torn")
+    link.symlink_to(source)
+    assert cli("convert", source, "-o", link).status == 2
+    done = cli("convert", source, "-o", output)
+    assert done.status == 1 and "a.jsonl:2: error syntax" in done.err
+    assert source.read_bytes() == content and set(tmp_path.iterdir()) == {source, link}
+    assert cli("convert", source, "-o", output, "--skip-invalid").status == 0
+    assert list(rlkit.read_groups(output)) == [group()]
