@@ -14,10 +14,10 @@ __all__ = [
     # Records
     "EncodedTextChunk", "ImageChunk", "ImageAssetPointerChunk", "ImageDimensions", "DmelChunk", "ModelInput",
     "TokensWithLogprobs", "ActionExtra", "StopCondition", "StopReason", "InitialObservationOverflow", "StepResult",
-    "Transition", "Trajectory", "RolloutError", "TrajectoryGroup",
+    "Transition", "Trajectory", "RolloutError", "TrajectoryGroup", "RolloutSummary", "trajectory_from_flat",
     # Advantages and training data
     "compute_advantages", "remove_constant_reward_groups", "trajectory_to_data", "assemble_training_data",
-    "compute_trajectory_metrics",
+    "to_padded_arrays", "PaddedArrays", "compute_trajectory_metrics",
     # Files and validation
     "read_groups", "decode", "write_groups", "encode", "json_schema", "validate", "Report",
     # Envs
@@ -42,6 +42,9 @@ _HOMES = {
     "StepResult Transition",
     "model.trajectory": "Trajectory",
     "model.group": "RolloutError TrajectoryGroup",
+    "model.summary": "RolloutSummary",
+    "model.flat": "trajectory_from_flat",
+    "padded": "to_padded_arrays PaddedArrays",
     "advantages": "compute_advantages remove_constant_reward_groups",
     "datums": "trajectory_to_data assemble_training_data",
     "metrics": "compute_trajectory_metrics",
@@ -90,8 +93,10 @@ if TYPE_CHECKING:
     from rlkit.formats.writing import encode, write_groups
     from rlkit.metrics import compute_trajectory_metrics
     from rlkit.model.chunks import DmelChunk, EncodedTextChunk, ImageAssetPointerChunk, ImageChunk, ImageDimensions
+    from rlkit.model.flat import trajectory_from_flat
     from rlkit.model.group import RolloutError, TrajectoryGroup
     from rlkit.model.observation import ModelInput
+    from rlkit.model.summary import RolloutSummary
     from rlkit.model.trajectory import Trajectory
     from rlkit.model.turn import (
         ActionExtra,
@@ -102,6 +107,7 @@ if TYPE_CHECKING:
         TokensWithLogprobs,
         Transition,
     )
+    from rlkit.padded import PaddedArrays, to_padded_arrays
     from rlkit.rollout.batch import BatchResult, do_batch_rollout
     from rlkit.rollout.episode import do_single_rollout, run_rollout
     from rlkit.rollout.group import do_group_rollout

@@ -5,16 +5,29 @@ import os
 import sys
 from argparse import ArgumentParser, Namespace
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast, get_args
 
 from rlkit.errors import ConfigurationError
-from rlkit.formats.entries import MAX_RECORD_BYTES
+from rlkit.formats.entries import MAX_RECORD_BYTES, FormatName, ReadOptions
+from rlkit.formats.sources import files_under
 from rlkit.model.faults import MAX_POSITIONS
 
 
 def add_input_arguments(parser: ArgumentParser, count: Any = "+") -> None:
-    parser.add_argument("files", nargs=count, metavar="FILE", help="a dump, or - for standard input")
+    parser.add_argument("files", nargs=count, metavar="FILE", help="a dump, a folder, or - for standard input")
     reading = parser.add_argument_group("reading")
+    reading.add_argument(
+        "--from",
+        dest="format",
+        choices=get_args(FormatName),
+        metavar="FORMAT",
+        help="one of %(choices)s; by default the content tells",
+    )
+    reading.add_argument("--group-by", metavar="FIELD", help="group another tool's rollouts by this (dotted) field")
+    reading.add_argument("--group-size", type=int, metavar="N", help="or group every N consecutive ones")
+    reading.add_argument(
+        "--reward", type=_number_or_name, metavar="FIELD|NUMBER", help="their reward's field, or a reward where none is"
+    )
     reading.add_argument(
         "--max-record-bytes", type=int, default=MAX_RECORD_BYTES, metavar="N", help="after decompression; default 2^30"
     )
@@ -23,8 +36,15 @@ def add_input_arguments(parser: ArgumentParser, count: Any = "+") -> None:
     )
 
 
-def input_options(options: Namespace) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in ("max_record_bytes", "max_positions")}
+def _number_or_name(text: str) -> float | str:
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def input_options(options: Namespace) -> ReadOptions:
+    return cast(ReadOptions, {name: getattr(options, name) for name in ReadOptions.__optional_keys__})
 
 
 def add_output_format(parser: ArgumentParser) -> None:
@@ -34,7 +54,7 @@ def add_output_format(parser: ArgumentParser) -> None:
 def refuse_overwriting(inputs: list[str], output: str) -> None:
     if not os.path.exists(output):
         return
-    for path in inputs:
+    for path in (file for name in inputs for file in (files_under(name) if os.path.isdir(name) else [name])):
         with suppress(io.UnsupportedOperation):
             if os.path.samestat(os.fstat(sys.stdin.fileno()) if path == "-" else os.stat(path), os.stat(output)):
                 raise ConfigurationError(f"{output} is also an input; write to another file")

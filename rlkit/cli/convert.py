@@ -31,10 +31,9 @@ def run(options: Namespace) -> int:
 
     def groups() -> Iterator[TrajectoryGroup]:
         nonlocal count
-        for file in options.files:
-            for group in read_groups(file, "skip" if options.skip_invalid else "raise", **input_options(options)):
-                count += 1
-                yield group
+        for group in read_groups(options.files, "skip" if options.skip_invalid else "raise", **input_options(options)):
+            count += 1
+            yield group
 
     if options.output == "-":
         sys.stdout.buffer.writelines(encode([group], compact=not options.plain) for group in groups())

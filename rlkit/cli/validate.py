@@ -15,6 +15,9 @@ _EXAMPLES_OF_A_CODE = 10
 def add_arguments(parser: ArgumentParser) -> None:
     add_input_arguments(parser)
     parser.add_argument("--strict", action="store_true", help="exit with 1 on warnings too")
+    parser.add_argument(
+        "--ignore", action="append", default=[], metavar="CODE", help="silence a warning; repeat it, or use commas"
+    )
     parser.add_argument("--vocab-size", type=int, metavar="N", help="refuse token ids of N and above")
     parser.add_argument("--schema", metavar="NAME", help="expect this record instead of groups; see rlkit schema")
     add_output_format(parser)
@@ -24,6 +27,7 @@ def run(options: Namespace) -> int:
     report = validate(
         options.files,
         strict=options.strict,
+        ignore=[code for codes in options.ignore for code in codes.split(",")],
         vocab_size=options.vocab_size,
         schema=options.schema,
         **input_options(options),
@@ -43,6 +47,10 @@ def _print_text(report: Report) -> None:
             print(_coloured(finding) if use_colour() else finding)
     for code, hidden in (report.counts - shown).items():
         print(f"... and {hidden:,} more {code} ({report.counts[code]:,} in all)")
+    if report.skipped_files:
+        print(f"skipped {plural(report.skipped_files, 'file')} without rollouts")
+    if report.files_without_tokens:
+        print(f"no tokens in {plural(report.files_without_tokens, 'file')}: only rewards and groups were checked there")
     print(
         f"{plural(report.records, 'record')} in {plural(report.files, 'file')}: "
         f"{plural(report.errors, 'error')}, {plural(report.warnings, 'warning')}"

@@ -15,7 +15,7 @@ import orjson
 
 from rlkit.cookbook.adapters import cookbook_module
 from rlkit.formats.files import append_lines
-from rlkit.formats.reading import StrPath
+from rlkit.formats.sources import StrPath
 from rlkit.formats.writing import COMPRESSIONS
 
 logger = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from rlkit.formats.entries import MAX_RECORD_BYTES, Document, Unreadable, too_large
+from rlkit.formats.entries import MAX_RECORD_BYTES, Document, Junk, Unreadable, too_large
 from rlkit.formats.json_parse import parse as parse_quickly
 from rlkit.model.faults import brief
 
@@ -62,7 +62,7 @@ class _Framer:
                 if not self._skip_space():
                     break
             if not self.buffer.startswith(b"{"):
-                raise Unreadable("syntax", f"element {index} of the array is {self._excerpt()}, expected an object")
+                raise Junk("syntax", f"element {index} of the array is {self._excerpt()}, expected an object")
             item = self._next(whole_line=False, in_array=True)
             if isinstance(item, Document) and index and item.line == previous_line:
                 item = item._replace(element=index)
@@ -151,7 +151,7 @@ class _Framer:
             cause = "it is a Python repr: write it with json.dumps or rlkit.write_groups, not print or str"
         else:
             cause = "is it a log line, from redirecting standard output to this file?"
-        return self._give_up(Unreadable("syntax", f"found {excerpt}, expected a JSON object; {cause}"), stop=False)
+        return self._give_up(Junk("syntax", f"found {excerpt}, expected a JSON object; {cause}"), stop=False)
 
     def _give_up(self, error: Unreadable, stop: bool) -> Unreadable:
         """Skip the rest of the line. Skip the rest of the file if asked to, or if the line has no end in sight."""

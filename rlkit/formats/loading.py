@@ -16,6 +16,7 @@ from rlkit.model.chunks import ImageDimensions, chunk_class
 from rlkit.model.faults import Location, Rules, applying, brief
 from rlkit.model.group import FORMAT_VERSION, RolloutError, TrajectoryGroup
 from rlkit.model.observation import ModelInput
+from rlkit.model.summary import StepSummary
 from rlkit.model.trajectory import Trajectory
 from rlkit.model.turn import TokensWithLogprobs, Transition
 
@@ -27,6 +28,7 @@ _OBSERVATIONS = ("ob", "final_ob", "next_observation")
 _MODEL_UNDER: dict[str | int, type[Record]] = {
     "trajectories_G": Trajectory,
     "transitions": Transition,
+    "steps": StepSummary,
     "ac": TokensWithLogprobs,
     "rollout_errors": RolloutError,
     "override_dimensions": ImageDimensions,

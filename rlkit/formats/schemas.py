@@ -9,6 +9,7 @@ from rlkit.errors import ConfigurationError
 from rlkit.model.base import Record
 from rlkit.model.group import FORMAT_VERSION, RolloutError, TrajectoryGroup
 from rlkit.model.observation import ModelInput
+from rlkit.model.summary import RolloutSummary
 from rlkit.model.trajectory import Trajectory
 from rlkit.model.turn import InitialObservationOverflow, StepResult, TokensWithLogprobs, Transition
 
@@ -21,6 +22,7 @@ MODELS: dict[str, type[Record]] = {
     "step-result": StepResult,
     "initial-observation-overflow": InitialObservationOverflow,
     "rollout-error": RolloutError,
+    "rollout-summary": RolloutSummary,
 }
 
 

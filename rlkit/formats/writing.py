@@ -10,7 +10,7 @@ from rlkit.formats.blocks import Compression, compress
 from rlkit.formats.documents import tables
 from rlkit.formats.files import append_lines, replacing
 from rlkit.formats.json_write import json_array, json_lines
-from rlkit.formats.reading import StrPath
+from rlkit.formats.sources import StrPath
 from rlkit.model.group import each_checked
 from rlkit.model.protocols import GroupLike
 

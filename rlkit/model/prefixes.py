@@ -12,6 +12,9 @@ from rlkit.model.items import NO_TOKENS, Items, Piece
 from rlkit.model.observation import from_items, items_of
 from rlkit.model.trajectory import Trajectory
 
+_POSITIONS_A_TURN = 1024
+"""A turn's objects take as much memory as about this many token ids."""
+
 
 def find_prefixes(trajectory: Trajectory, first: Trajectory | None) -> Iterator[tuple[int, Items]]:
     """Each observation, `final_ob` last, with how many of its items repeat its context.
@@ -70,7 +73,7 @@ def _check_lengths(observations: list[list[Items]], actions: list[list[TokenArra
             held += size - before if (keep or 0) >= before else size
             before = size
             available = size + len(acs[t]) if t < len(acs) else None
-    _check_limit(held, RULES.get().max_positions or MAX_POSITIONS)
+    check_limit(held)
 
 
 def _resolve_member(written: list[Items], actions: list[TokenArray], first: Items) -> list[Items]:
@@ -100,8 +103,7 @@ def _resolve_member(written: list[Items], actions: list[TokenArray], first: Item
 
 def check_positions(trajectories: Sequence[Trajectory]) -> None:
     """Apply a reader's limit to the positions held: shared ones once a member, images at their length."""
-    limit = RULES.get().max_positions
-    if limit is None:
+    if RULES.get().max_positions is None:
         return
     held = 0
     for trajectory in trajectories:
@@ -113,10 +115,16 @@ def check_positions(trajectories: Sequence[Trajectory]) -> None:
             if items.buffer is not later.buffer:
                 held += items.known_positions() if items.media else items.size
             later = items
-        _check_limit(held, limit)
+        check_limit(held)
 
 
-def _check_limit(held: int, limit: int) -> None:
+def check_turns(count: int) -> None:
+    """Apply the limit to turns that a mask or a tree is about to be expanded into."""
+    check_limit(count * _POSITIONS_A_TURN)
+
+
+def check_limit(held: int) -> None:
+    limit = RULES.get().max_positions or MAX_POSITIONS
     if held > limit:
         message = f"this record expands to {held:,} positions or more, past the limit of {limit:,}"
         raise fault_at((), "limit", f"{message}; if that is intended, raise max_positions (--max-positions)")

@@ -19,6 +19,11 @@ def shared_items(before: Transition, turn: Transition) -> int:
     return items_of(turn.ob).shared_with_turn(items_of(before.ob), before.ac.tokens_np)
 
 
+def repeated_positions(before: Transition, turn: Transition) -> int:
+    """`shared_items` in positions. At a prefix break, these go through the model a second time."""
+    return items_of(turn.ob).head(shared_items(before, turn)).known_positions()
+
+
 def item_count(turn: Transition) -> int:
     return items_of(turn.ob).size + len(turn.ac.tokens_np)
 

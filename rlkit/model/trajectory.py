@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, field_serializer, model_validator
+from pydantic import ConfigDict, Field, ValidationError, field_serializer, model_validator
 
 from rlkit.model.base import Record
 from rlkit.model.chunks import MediaChunk
@@ -47,11 +47,7 @@ class Trajectory(Record):
             if type(turn) is not Transition:
                 turn = transitions[i] = check_at(("transitions", i), Transition.model_validate, turn)
             if i < last and turn.episode_done:
-                raise fault_at(
-                    ("transitions", i, "episode_done"),
-                    "early-done",
-                    f"the episode is done at turn {i}, but goes on to turn {last}; were two episodes joined?",
-                )
+                raise early_done("transitions", i, last)
         share_storage(transitions, items_of(self.final_ob))
         return self
 
@@ -63,6 +59,11 @@ class Trajectory(Record):
     def _summary(self) -> str:
         sampled = sum(len(turn.ac.tokens_np) for turn in self.transitions)
         return f"{len(self.transitions)} turns, {sampled} sampled tokens, stop_reason={self.stop_reason!r}"
+
+
+def early_done(field: str, turn: int, last: int) -> ValidationError:
+    message = f"the episode is done at turn {turn}, but goes on to turn {last}; were two episodes joined?"
+    return fault_at((field, turn, "episode_done"), "early-done", message)
 
 
 def share_storage(transitions: list[Transition], later: Items) -> None:

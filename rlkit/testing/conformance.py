@@ -21,7 +21,7 @@ from rlkit.rollout.group import do_group_rollout
 from rlkit.rollout.policy import TokenCompleter
 from rlkit.rollout.strategies import RolloutResult, RolloutStrategy
 from rlkit.rollout.tasks import run_all
-from rlkit.validation.checks import check_record
+from rlkit.validation.checks import check_entry
 
 
 def check_env(
@@ -40,8 +40,8 @@ def check_env(
     checker = _Checker(max_turns)
     with start_blocking_portal() as portal:
         trajectories = portal.call(checker.run, env, policy or _terse_policy, timeout)
-    name = type(env).__name__
-    return [f for each in trajectories for f in Entry(name, None, problems=list(check_record(each))).findings]
+    entries = [Entry(type(env).__name__, None, trajectory) for trajectory in trajectories]
+    return [entry.finding(problem) for entry in entries for problem in check_entry(entry)]
 
 
 async def _terse_policy(model_input: Any, stop: StopCondition, *, max_tokens: int | None = None) -> TokensWithLogprobs:

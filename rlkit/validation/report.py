@@ -1,17 +1,18 @@
 """`validate` and its report. Findings are data here; printing them is the command line's job."""
 
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
-from typing import Any
+from typing import Any, Unpack
 
-from rlkit.errors import Finding
-from rlkit.formats.entries import MAX_RECORD_BYTES, Entry, Options, warning
-from rlkit.formats.reading import StrPath, scan_path
+from rlkit.errors import ConfigurationError, Finding
+from rlkit.formats.entries import Entry, Options, ReadOptions
+from rlkit.formats.scanning import Scanner
 from rlkit.formats.schemas import model_named
-from rlkit.model.faults import MAX_POSITIONS
-from rlkit.validation.checks import check_record
+from rlkit.formats.sources import Paths
+from rlkit.model.group import TrajectoryGroup
+from rlkit.validation.checks import WARNINGS, check_entry
+from rlkit.validation.duplicates import Duplicates
 
 MAX_LISTED = 10_000
 """How many findings of one code a report lists. The counts go on."""
@@ -24,13 +25,16 @@ class Report:
     strict: bool = False
     files: int = 0
     records: int = 0
-    """Valid or not."""
+    """The files' own records, valid or not: in some formats a group is several."""
     errors: int = 0
     warnings: int = 0
+    skipped_files: int = 0
+    """Files in a folder that hold no rollouts. They don't count in `files`."""
+    files_without_tokens: int = 0
     counts: Counter[str] = field(default_factory=Counter)
     """All findings, by code."""
     findings: list[Finding] = field(default_factory=list, repr=False)
-    """In the order of the input, up to 10,000 of each code."""
+    """Group by group, up to 10,000 of each code."""
 
     @property
     def valid(self) -> bool:
@@ -40,51 +44,53 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """What `rlkit validate --output-format json` prints."""
         totals = {name: getattr(self, name) for name in ("valid", "files", "records", "errors", "warnings")}
-        return totals | {"findings": [asdict(finding) for finding in self.findings]}
+        notes = {name: count for name in ("skipped_files", "files_without_tokens") if (count := getattr(self, name))}
+        return totals | notes | {"findings": [asdict(finding) for finding in self.findings]}
 
 
 def validate(
-    path: StrPath | Iterable[StrPath],
+    path: Paths,
     *,
     strict: bool = False,
+    ignore: Iterable[str] = (),
     vocab_size: int | None = None,
     schema: str | None = None,
-    max_record_bytes: int = MAX_RECORD_BYTES,
-    max_positions: int = MAX_POSITIONS,
+    **options: Unpack[ReadOptions],
 ) -> Report:
-    """Check every record of one or more files. Bad data gives findings; a file that won't open, `OSError`.
+    """Check every record of one or more files or folders. Bad data gives findings; a file that won't open, `OSError`.
 
-    `schema` names the record to expect, if it is not a group.
+    `ignore` lists warnings to leave out. `schema` names the record to expect, if it is not a group.
     """
-    options = Options(
-        max_record_bytes=max_record_bytes,
-        max_positions=max_positions,
-        vocab_size=vocab_size,
-        pedantic=True,
-        model=model_named(schema) if schema else None,
-    )
+    ignored = {ignore} if isinstance(ignore, str) else set(ignore)
+    if unknown := ignored.difference(WARNINGS):
+        raise ConfigurationError(f"can't ignore {min(unknown)!r}: the warnings are {', '.join(WARNINGS)}")
+    model = model_named(schema) if schema else None
+    scanner = Scanner(Options.of(options, vocab_size=vocab_size, pedantic=True, model=model))
     report = Report(strict)
-    for _ in inspect([path] if isinstance(path, str | os.PathLike) else path, options, report):
+    for _ in inspect(scanner, scanner.paths(path), report, ignored):
         pass
     return report
 
 
-def inspect(paths: Iterable[StrPath], options: Options, report: Report) -> Iterator[Entry]:
-    """Each entry of the files with its warnings added, tallied in `report` on the way."""
-    for path in paths:
-        report.files += 1
-        entry = None
-        for entry in scan_path(path, options):
-            entry.problems = [*entry.problems, *check_record(entry.record)]
-            tally(report, entry)
-            yield entry
-        if entry is None:
-            problem = warning("no-records", (), "the file holds no records; did its writer stop before the first?")
-            tally(report, Entry("<stdin>" if path == "-" else os.fspath(path), None, problems=[problem]))
+def inspect(scanner: Scanner, entries: Iterable[Entry], report: Report, ignored: Iterable[str] = ()) -> Iterator[Entry]:
+    """Each of a scanner's entries with its warnings added, tallied in `report` on the way."""
+    duplicates = Duplicates()
+    without_tokens: set[str] = set()
+    for entry in entries:
+        problems = [*entry.problems, *check_entry(entry)]
+        if isinstance(entry.record, TrajectoryGroup):
+            problems += duplicates.check(entry)
+        entry.problems = [problem for problem in problems if problem.code not in ignored]
+        if entry.outline:
+            without_tokens.update(row.file for row in entry.rows)
+        _tally(report, entry)
+        yield entry
+    report.files, report.skipped_files = scanner.files, scanner.skipped_files
+    report.files_without_tokens = len(without_tokens)
 
 
-def tally(report: Report, entry: Entry) -> None:
-    report.records += entry.line is not None
+def _tally(report: Report, entry: Entry) -> None:
+    report.records += len(entry.rows) or entry.line is not None
     for problem in entry.problems:
         report.errors += problem.severity == "error"
         report.warnings += problem.severity == "warning"

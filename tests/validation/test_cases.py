@@ -10,7 +10,7 @@ from tests.helpers import SHARED
 TABLE = SHARED / "cases" / "expected.tsv"
 if not TABLE.exists():
     pytest.skip("needs ../shared", allow_module_level=True)
-ROWS = [row for row in list(csv.reader(TABLE.read_text().splitlines(), delimiter="\t"))[1:] if row[1] == "core"]
+ROWS = list(csv.reader(TABLE.read_text().splitlines(), delimiter="\t"))[1:]
 
 
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row[0])

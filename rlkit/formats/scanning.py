@@ -1,0 +1,147 @@
+"""From files, folders and streams to entries: it tells which format each holds, and hands it to that reader."""
+
+import os
+import re
+import sys
+from collections.abc import Iterator
+from itertools import chain
+from typing import IO, TYPE_CHECKING, Any
+
+from rlkit.errors import ConfigurationError
+from rlkit.formats.documents import documents_in
+from rlkit.formats.entries import NATIVE, Document, Entry, Junk, Options, Unreadable, failure, warning
+from rlkit.formats.loading import load
+from rlkit.formats.sources import Paths, files_under, listed
+from rlkit.model.group import TrajectoryGroup
+
+if TYPE_CHECKING:
+    from rlkit.formats.foreign.grouping import Grouper
+
+Item = Document | Unreadable
+
+_MAX_STRANGERS, _MAX_UNREADABLE = 8, 10_000  # How far into a file to look for a known record.
+_DUMP_NAME = re.compile(r"\.(jsonl|ndjson|parquet|arrow)(\.gz|\.zst)?$", re.IGNORECASE)
+_JSON_NAME = re.compile(r"\.json(\.gz|\.zst)?$", re.IGNORECASE)
+
+
+class Scanner:
+    """One pass over some input. Bad content gives entries, never an exception."""
+
+    def __init__(self, options: Options) -> None:
+        self.options = options
+        self.files = 0
+        self.skipped_files = 0
+        self._across_files: dict[str, Grouper] = {}
+
+    def paths(self, paths: Paths) -> Iterator[Entry]:
+        """`"-"` is standard input, and a folder is searched for files that hold rollouts."""
+        for path in listed(paths):
+            if path == "-":
+                yield from self._source(sys.stdin.buffer, "<stdin>")
+            elif os.path.isdir(path):
+                before = self.files
+                for file in files_under(path):
+                    yield from self._file(file, found=True)
+                if self.files == before:
+                    yield _no_records(path, "no file in this folder holds rollouts")
+            else:
+                yield from self._file(path, found=False)
+        yield from self._finish()
+
+    def stream(self, stream: IO[bytes], name: str) -> Iterator[Entry]:
+        yield from self._source(stream, name)
+        yield from self._finish()
+
+    def _finish(self) -> Iterator[Entry]:
+        for grouper in self._across_files.values():
+            yield from grouper.finish()
+
+    def _file(self, path: str, *, found: bool) -> Iterator[Entry]:
+        with open(path, "rb") as stream:
+            yield from self._source(stream, path, found=found, on_disk=True)
+
+    def _source(self, stream: IO[bytes], file: str, *, found: bool = False, on_disk: bool = False) -> Iterator[Entry]:
+        try:
+            items = documents_in(stream, self.options)
+            name, head = self._identify(items)
+            if found and name is None and not _is_damaged_dump(file, head):
+                self.skipped_files += 1
+                return
+            self.files += 1
+            name = self.options.format or name or NATIVE
+            if not head:
+                yield _no_records(file, "the file holds no records; did its writer stop before the first?")
+            elif name == NATIVE:
+                yield from self._native(chain(_drained(head), items), file)
+            else:
+                yield from self._foreign(chain(_drained(head), items), file, name, on_disk)
+        except MemoryError:
+            message = "a record does not fit in memory (the rest of the file was not read)"
+            yield failure(file, Unreadable("limit", message))
+
+    def _identify(self, items: Iterator[Item]) -> tuple[str | None, list[Item]]:
+        """The format of the first record that has one, and the items that it took to get there."""
+        head: list[Item] = []
+        strangers = 0
+        for item in items:
+            head.append(item)
+            if isinstance(item, Document):
+                if name := self._format_of(item.value):
+                    return name, head
+                strangers += 1
+            if strangers >= _MAX_STRANGERS or len(head) >= _MAX_UNREADABLE:
+                break
+        return None, head
+
+    def _format_of(self, value: Any) -> str | None:
+        wanted, model = self.options.format, self.options.model or TrajectoryGroup
+        required = (name for name, field in model.model_fields.items() if field.is_required())
+        if isinstance(value, model) or (isinstance(value, dict) and any(name in value for name in required)):
+            return NATIVE if wanted in (None, NATIVE) else None
+        if wanted == NATIVE or self.options.model or not isinstance(value, dict):
+            return None
+        from rlkit.formats.foreign import recognise  # noqa: PLC0415 (start-up time)
+
+        name = recognise(value)
+        return name if wanted in (None, name) else None
+
+    def _native(self, items: Iterator[Item], file: str) -> Iterator[Entry]:
+        options, rules = self.options, self.options.rules
+        for item in items:
+            if isinstance(item, Unreadable):
+                yield failure(file, item)
+                continue
+            record, problems = load(item.value, options.model or TrajectoryGroup, rules)
+            if record is not None and (options.group_by, options.group_size, options.reward) != (None, None, None):
+                message = "--group-by, --group-size and --reward are for other tools' formats"
+                raise ConfigurationError(f"{message}, but {file} holds rlkit's own records")
+            yield Entry(file, item.line, record, problems, item.element)
+
+    def _foreign(self, items: Iterator[Item], file: str, name: str, on_disk: bool) -> Iterator[Entry]:
+        from rlkit.formats.foreign import FORMATS, grouping  # noqa: PLC0415 (start-up time)
+
+        grouper = self._across_files.get(name) or grouping.Grouper(FORMATS[name], self.options)
+        for item in items:
+            yield from grouper.add(item, file, on_disk)
+        if FORMATS[name].across_files:
+            self._across_files[name] = grouper
+        else:
+            yield from grouper.finish()
+
+
+def _is_damaged_dump(file: str, head: list[Item]) -> bool:
+    """Whether a file without a known record is named like a dump and can't be read, which is worth a finding."""
+    if not head or any(isinstance(item, Document) for item in head):
+        return False
+    return bool(_DUMP_NAME.search(file) or (_JSON_NAME.search(file) and not isinstance(head[0], Junk)))
+
+
+def _drained(items: list[Item]) -> Iterator[Item]:
+    """The items, each forgotten once it is handed over."""
+    items.reverse()
+    while items:
+        yield items.pop()
+
+
+def _no_records(file: str, message: str) -> Entry:
+    return Entry(file, None, problems=[warning("no-records", (), message)])
