@@ -15,6 +15,7 @@ from rlkit import ModelInput, TokensWithLogprobs, Trajectory, TrajectoryGroup, T
 ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared"
 REAL_DUMP = ROOT / "examples" / "smollm2_groups.jsonl"
+SAMPLES = ROOT / "tests" / "samples"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
@@ -79,3 +80,19 @@ def datum_fields(datum):
     """A datum as plain values, since `Datum ==` compares its tensors by identity."""
     inputs = {name: (t.dtype, list(t.shape), t.to_numpy().tolist()) for name, t in datum.loss_fn_inputs.items()}
     return datum.model_input.model_dump(), inputs, datum.model_input_spans, datum.loss_fn_input_spans
+
+
+def rows_of(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def flat(trajectory):
+    """An episode without prefix breaks as its ids, its mask, and its logprobs with 0.0 where there are none."""
+    last = trajectory.transitions[-1]
+    ids = trajectory.final_ob.to_ints() or last.ob.to_ints() + last.ac.tokens
+    mask, logprobs = [False] * len(ids), [0.0] * len(ids)
+    for each in trajectory.transitions:
+        for i in range(len(each.ac.tokens)):
+            mask[each.ob.length + i] = True
+            logprobs[each.ob.length + i] = each.ac.maybe_logprobs[i] if each.ac.maybe_logprobs else 0.0
+    return ids, mask, logprobs

@@ -19,11 +19,12 @@ from pydantic import (
 
 from rlkit.model.base import Record
 from rlkit.model.faults import brief, check_at, fault, fault_at
+from rlkit.model.lists import Ordered, validate_list
 from rlkit.model.observation import INSIDE_GROUP
 from rlkit.model.prefixes import resolve_prefixes
 from rlkit.model.protocols import FloatsLike, GroupLike, LogsLike, MetricsLike, RolloutErrorLike, TrajectoryLike
 from rlkit.model.trajectory import Trajectory
-from rlkit.model.values import Count, JsonObject, Metrics, Ordered, Reward, Text, to_ordered, unwrap
+from rlkit.model.values import Count, JsonObject, Metrics, Reward, Text, unwrap
 
 FORMAT_VERSION = "1.0"
 _VERSION = re.compile(r"([1-9][0-9]{0,8})\.(?:0|[1-9][0-9]{0,8})")
@@ -69,15 +70,17 @@ class TrajectoryGroup(Record):
     final_rewards_G: Annotated[list[Reward], Ordered] = Field(
         description="One reward per member, added to those of its turns.", json_schema_extra=_NOT_EMPTY
     )
-    metrics_G: list[Metrics] = Field(
+    metrics_G: Annotated[list[Metrics], Ordered] = Field(
         description="One set of the grader's metrics per member.", json_schema_extra=_NOT_EMPTY
     )
-    rollout_errors: list[RolloutError] = Field(
+    rollout_errors: Annotated[list[RolloutError], Ordered] = Field(
         default_factory=list, description="Attempts that failed. They are not indexed by member."
     )
     format_version: FormatVersion = Field(FORMAT_VERSION, description="The record format, as major.minor.")
     group_id: Text | None = Field(None, description="An id that no other group has.")
-    tags: list[Text] = Field(default_factory=list, description="Names to break metrics down by, such as the env's.")
+    tags: Annotated[list[Text], Ordered] = Field(
+        default_factory=list, description="Names to break metrics down by, such as the env's."
+    )
     policy_version: Count | None = Field(None, description="The oldest training step that sampled any of its tokens.")
     metadata: JsonObject = Field(default_factory=dict, description="Any JSON values.")
 
@@ -109,7 +112,7 @@ class TrajectoryGroup(Record):
     def _resolve_prefixes(cls, value: Any, handler: ValidatorFunctionWrapHandler) -> Any:
         token = INSIDE_GROUP.set(True)
         try:
-            trajectories = handler(value := to_ordered(value))
+            trajectories = validate_list(value, handler)
         finally:
             INSIDE_GROUP.reset(token)
         if not (isinstance(value, list) and all(map(operator.is_, value, trajectories))):  # Else none is new.

@@ -18,6 +18,7 @@ from rlkit.model.protocols import ChunkLike, ObservationLike, TokensLike
 if TYPE_CHECKING:
     import tinker
 
+_MAX_FAULTS = 1000
 INSIDE_GROUP: ContextVar[bool] = ContextVar("inside_group", default=False)
 
 
@@ -39,6 +40,8 @@ def _to_items(chunks: Any) -> Items:
                 pieces.append(piece)
         except ValidationError as error:
             faults += relocate((i,), error)
+            if len(faults) >= _MAX_FAULTS:
+                break
     if faults:
         raise combine(faults)
     return Items.join(pieces, keep)

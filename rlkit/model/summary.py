@@ -7,6 +7,7 @@ from pydantic import Field, PlainValidator, WithJsonSchema, model_validator
 
 from rlkit.model.base import Record
 from rlkit.model.faults import brief, check_at, fault, fault_at
+from rlkit.model.lists import Ordered
 from rlkit.model.trajectory import early_done
 from rlkit.model.turn import TurnDone, TurnLogs, TurnMetrics, TurnReward
 from rlkit.model.values import Count, Metrics, Reward, Text, to_count
@@ -43,12 +44,12 @@ class RolloutSummary(Record):
     iteration: Count = Field(description="The training iteration.")
     group_idx: Count = Field(description="The group's index in its batch.")
     traj_idx: Count = Field(description="The member's index in its group.")
-    tags: list[Text] = Field(default_factory=list, description="The group's tags.")
+    tags: Annotated[list[Text], Ordered] = Field(default_factory=list, description="The group's tags.")
     sampling_client_step: Count | None = Field(None, description="The training step of the sampling weights.")
     total_reward: Reward = Field(description="The steps' rewards plus the final reward.")
     final_reward: Reward = Field(description="The grader's reward.")
     trajectory_metrics: Metrics = Field(default_factory=dict, description="The grader's metrics.")
-    steps: list[StepSummary] = Field(description="The turns, in order.")
+    steps: Annotated[list[StepSummary], Ordered] = Field(description="The turns, in order.")
     final_ob_len: Count = Field(description="The length of the last observation.")
 
     @model_validator(mode="before")

@@ -9,10 +9,11 @@ from rlkit.model.base import Record
 from rlkit.model.chunks import MediaChunk
 from rlkit.model.faults import check_at, fault_at
 from rlkit.model.items import Items
+from rlkit.model.lists import Ordered
 from rlkit.model.observation import ModelInput, from_items, items_of
 from rlkit.model.protocols import ObservationLike, TransitionLike
 from rlkit.model.turn import Transition
-from rlkit.model.values import Ordered, Text
+from rlkit.model.values import Text
 
 _AT_MOST_ONE_DONE: dict[str, Any] = {
     "contains": {"type": "object", "properties": {"episode_done": {"const": True}}, "required": ["episode_done"]},

@@ -6,12 +6,11 @@ mode is not used, because it reads `"1"` as a number.
 
 import math
 import re
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from numbers import Real
 from typing import Annotated, Any
 
-import numpy as np
-from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+from pydantic import PlainSerializer, PlainValidator, WithJsonSchema
 
 from rlkit.model.faults import Location, brief, check_at, fault, fault_at, tolerate
 
@@ -158,17 +157,8 @@ def _mapping(value: Any) -> Mapping[Any, Any]:
     return value
 
 
-def to_ordered(value: Any) -> Any:
-    if type(value) is list:
-        return value
-    if isinstance(value, Set):
-        raise fault("schema", "found a set, which has no order; expected a list")
-    return value.tolist() if isinstance(value, np.ndarray) else value
-
-
 _INT64 = {"type": "integer", "minimum": 0, "maximum": INT64_MAX}
 
-Ordered = BeforeValidator(to_ordered)
 Reward = Annotated[float, PlainValidator(to_reward), WithJsonSchema({"type": "number"})]
 Flag = Annotated[bool, PlainValidator(to_flag), WithJsonSchema({"type": "boolean"})]
 Count = Annotated[int, PlainValidator(to_count), WithJsonSchema(_INT64)]

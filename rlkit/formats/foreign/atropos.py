@@ -7,6 +7,7 @@ from rlkit.formats.foreign.rows import Format, Member, Row, to_array
 from rlkit.model.arrays import TokenArray, to_tokens
 from rlkit.model.faults import brief, check_at, fault_at
 from rlkit.model.flat import Mask, logprobs_at, mask_runs, split_at_mask, to_list, to_mask
+from rlkit.model.prefixes import check_turns
 from rlkit.model.values import to_json_object, to_reward
 
 _IGNORED = -100
@@ -28,6 +29,7 @@ def _read(row: Row) -> list[Member]:
         raise fault_at((), "group-length", f"{found} entries, expected one per member in each")
     if not (size := sizes["tokens"]):
         raise fault_at((), "empty-group", "no members, expected at least one; did every rollout fail?")
+    check_turns(size)
     own = [name for name in _PER_MEMBER if isinstance(row.get(name), list) and len(row.get(name)) == size]
     group = {"metadata": row.rest(but=[*_READ, *own])}
     members = [Member(place=row.at("tokens", g), group=group) for g in range(size)]

@@ -4,13 +4,14 @@ A group with a bad row fails whole, because dropping one member would change the
 """
 
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from pydantic import ValidationError
 
 from rlkit.formats.entries import Document, Entry, Junk, Options, Outline, Place, Problem, Unreadable, failure
-from rlkit.formats.foreign.rows import Format, Member, Row, to_object
+from rlkit.formats.foreign.rows import Format, Member, Row, TooManyProblems, to_object
 from rlkit.formats.sources import natural_order
 from rlkit.model.faults import Location, applying, brief, fault_at
 from rlkit.model.group import TrajectoryGroup
@@ -67,7 +68,7 @@ class Grouper:
 
     def _members(self, row: Row) -> list[Member]:
         members: list[Member] = []
-        with applying(self.rules), row.collecting():
+        with applying(self.rules), suppress(TooManyProblems), row.collecting():
             row.take(to_object)
             members += self.format.read(row)
             if (name := self.options.group_by) is not None:

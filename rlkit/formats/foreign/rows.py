@@ -22,6 +22,12 @@ from rlkit.model.values import to_json_object, to_reward
 
 T = TypeVar("T")
 
+_MAX_PROBLEMS = 1000
+
+
+class TooManyProblems(Exception):
+    """The rest of this row is not worth reading."""
+
 
 @dataclass(kw_only=True)
 class Member:
@@ -132,6 +138,8 @@ class Row:
         try:
             yield
         except ValidationError as error:
+            if len(self.problems) >= _MAX_PROBLEMS:
+                raise TooManyProblems from None
             for detail in error.errors(include_url=False):
                 if detail["type"] != "token-value" or all(p.message != detail["msg"] for p in self.problems[-8:]):
                     place = (source or self).at(*detail["loc"])

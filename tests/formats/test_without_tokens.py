@@ -1,0 +1,52 @@
+"""The dumps that trainers write by default."""
+
+import math
+
+import pytest
+from jsonschema import Draft202012Validator
+
+import rlkit
+from tests.helpers import findings, lines, rows_of
+
+
+def verl(prompt, score, output="short", **extras):
+    return {"input": prompt, "output": output, "gts": "4", "score": score, "step": 3} | extras
+
+
+def found(data, **options):
+    return [(finding.code, finding.line, finding.path) for finding in findings(data, **options)]
+
+
+def test_summaries(shared):
+    path = shared / "data/cookbook/train_rollout_summaries.jsonl"
+    report, rows = rlkit.validate(path), rows_of(path)
+    assert (report.valid, report.records, report.files_without_tokens) == (True, 9, 1)
+    assert rlkit.RolloutSummary.model_validate(rows[3]).steps[1].ob_len == 43
+    Draft202012Validator(rlkit.json_schema("rollout-summary")).validate(rows[0])
+    with pytest.raises(rlkit.DataValidationError, match=r"no tokens.*rlkit\.cookbook\.record"):
+        next(rlkit.read_groups(path))
+
+    assert found(lines(rows[0], rows[0] | {"traj_idx": 1})) == [("constant-rewards", 1, "$")]
+    assert found(lines(rows[0], rows[1] | {"final_reward": None})) == [("reward-value", 2, "$.final_reward")]
+    assert found(lines(rows[0] | {"schema_version": 2, "x": 1})) == [("version", 1, "$.schema_version")]
+    rows[1]["steps"][0]["episode_done"] = False
+    assert found(lines(*rows[:2])) == [("unfinished", 2, "$.steps[0]")]
+
+
+def test_verl():
+    rows = [verl("a", 1), verl("b", 0), verl("a", 0), verl("b", 0), verl("c", math.nan)]
+    assert found(lines(*rows)) == [("constant-rewards", 2, "$"), ("reward-value", 5, "$.score")]
+    assert found(lines(*rows[:2]), group_size=2) == [("mixed-prompts", 2, "$")]
+    assert found(lines(*(verl("a", i % 2, uid=f"p{i // 2}_{i}_0") for i in range(3)))) == [("single-member", 3, "$")]
+    assert found(lines(verl("a", 0, "word " * 32), verl("a", 1, "word " * 32))) == [("duplicate-samples", 1, "$")]
+
+
+def test_trl(tmp_path):
+    pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    table = {"step": [1] * 6, "prompt": list("aabbcc"), "completion": list("uvwxyz"), "advantage": [0.0] * 6}
+    table |= {"right": [1.0, 0.0, 1.0, 0.0, 1.0, math.nan], "tidy": [math.nan, 0.0, 0.0, 1.0, 0.0, math.nan]}
+    pq.write_table(pa.table(table), path := tmp_path / "completions_00001.parquet")
+    assert found(path.read_bytes()) == [("constant-rewards", 3, "$"), ("reward-value", 6, "$")]
+    assert found(path.read_bytes(), reward="right") == [("reward-value", 6, "$.right")]
+    with pytest.raises(rlkit.DataValidationError, match="no tokens"):
+        next(rlkit.read_groups(path))
