@@ -1,4 +1,4 @@
-"""rlkit against each alternative, in one run: python benchmarks/data.py"""
+"""rlkit against each alternative, in one run: python -m benchmarks.data"""
 
 import json
 import os
@@ -11,10 +11,10 @@ from pathlib import Path
 
 import jsonschema_rs
 import msgspec
-from common import WORKLOADS, build, cookbook, cpu_seconds, draw, peak_megabytes, print_table
 from pydantic import TypeAdapter
 
 import rlkit
+from benchmarks.common import WORKLOADS, build, cookbook, cpu_seconds, draw, peak_megabytes, print_table
 
 COOKBOOK = cookbook()
 ADAPTER = TypeAdapter(COOKBOOK.TrajectoryGroup)

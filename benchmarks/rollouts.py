@@ -1,13 +1,13 @@
-"""The cost of a turn with an instant policy, against tinker-cookbook: python benchmarks/rollouts.py"""
+"""The cost of a turn with an instant policy, against tinker-cookbook: python -m benchmarks.rollouts"""
 
 import asyncio
 import time
 from functools import partial
 
 import tinker
-from common import WORKLOADS, cookbook, cpu_seconds, draw, print_table
 
 import rlkit
+from benchmarks.common import WORKLOADS, cookbook, cpu_seconds, draw, print_table
 
 COOKBOOK = cookbook()
 TURNS = draw(WORKLOADS["agentic"]._replace(groups=1, members=1))[0][0]

@@ -1,6 +1,6 @@
 """Validated rollout data for training language models with reinforcement learning.
 
-The public API is the names in `__all__`, and those in the `__all__` of `cookbook` and `testing`.
+The public API is the names in `__all__`, and those in the `__all__` of `cookbook`, `exchange` and `testing`.
 Every other module is private. Names load on first use, so reading a file never imports the tinker SDK.
 """
 
@@ -34,7 +34,7 @@ __all__ = [
 ]
 # fmt: on
 
-_PUBLIC_MODULES = ("cookbook", "testing")
+_PUBLIC_MODULES = ("cookbook", "exchange", "testing")
 _HOMES = {
     "model.chunks": "EncodedTextChunk ImageChunk ImageAssetPointerChunk ImageDimensions DmelChunk",
     "model.observation": "ModelInput",
@@ -70,6 +70,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from rlkit import cookbook as cookbook
+    from rlkit import exchange as exchange
     from rlkit import testing as testing
     from rlkit.advantages import compute_advantages, remove_constant_reward_groups
     from rlkit.datums import assemble_training_data, trajectory_to_data

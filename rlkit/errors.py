@@ -4,7 +4,6 @@ import importlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
-from types import ModuleType
 from typing import Any, Literal
 
 Severity = Literal["error", "warning"]
@@ -68,13 +67,30 @@ class MissingExtraError(ImportError):
     """A feature needs a package that is not installed."""
 
 
-def require(module: str, feature: str, extra: str) -> ModuleType:
-    """Import an optional dependency, or say in one line how to get it."""
+class ExchangeError(Exception):
+    """The store or server could not be reached, or refused."""
+
+
+class QueueFullError(ExchangeError):
+    """The queue has no room for these groups now. None of them was added."""
+
+
+class ConflictError(ExchangeError):
+    """A `group_id` is already taken by a different group. None of the groups was added."""
+
+
+class LeaseExpiredError(ExchangeError):
+    """The lease is no longer held, so its groups may be delivered again."""
+
+
+def require(feature: str, extra: str, *modules: str) -> None:
+    """Import optional dependencies, or say in one line how to get them."""
     try:
-        return importlib.import_module(module)
+        for module in modules:
+            importlib.import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
-        raise MissingExtraError(f"{feature} needs the '{extra}' extra: pip install {package}", name=package) from error
+        advice = f"pip install {' '.join(modules)}"
+        raise MissingExtraError(f"{feature} needs the '{extra}' extra: {advice}", name=error.name) from error
 
 
 def check_range(name: str, value: object, *, whole: bool = True, zero: bool = False) -> None:

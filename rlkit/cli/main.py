@@ -12,11 +12,12 @@ import sys
 from collections.abc import Sequence
 
 from rlkit import __version__
-from rlkit.errors import ConfigurationError, DataValidationError, MissingExtraError, printable
+from rlkit.errors import ConfigurationError, DataValidationError, ExchangeError, MissingExtraError, printable
 
 _COMMANDS = {
     "validate": "check dumps and list what is wrong with them",
     "convert": "validate dumps and write their groups in another format",
+    "serve": "run a validated queue of groups over HTTP",
     "schema": "list the published JSON Schemas, or print one",
 }
 
@@ -40,7 +41,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except DataValidationError as error:
         return _fail(str(error), 1)
-    except (ConfigurationError, MissingExtraError) as error:
+    except (ConfigurationError, ExchangeError, MissingExtraError) as error:
         return _fail(str(error), 2)
     except OSError as error:
         return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), 2)

@@ -39,7 +39,7 @@ def documents_in(stream: IO[bytes], options: Options) -> Iterator[Document | Unr
 
 
 def tables() -> ModuleType:
-    require("pyarrow", "Arrow and Parquet support", "arrow")
+    require("Arrow and Parquet support", "arrow", "pyarrow")
     from rlkit.formats.arrow import tables  # noqa: PLC0415 (optional dependency)
 
     return tables

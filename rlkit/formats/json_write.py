@@ -18,9 +18,17 @@ from rlkit.model.values import to_json_object, to_metrics
 
 def json_lines(groups: Iterable[TrajectoryGroup], compact: bool) -> Iterator[bytes]:
     """One line for each of these checked groups."""
+    return map(json_line, json_documents(groups, compact))
+
+
+def json_documents(groups: Iterable[TrajectoryGroup], compact: bool) -> Iterator[dict[str, Any]]:
+    """What the lines say, with numpy arrays for tokens and logprobs."""
     for i, group in enumerate(groups):
-        document = check_at((i,), lambda group: _group(group, compact), group)
-        yield orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
+        yield check_at((i,), lambda group: _group(group, compact), group)
+
+
+def json_line(document: dict[str, Any]) -> bytes:
+    return orjson.dumps(document, option=orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE)
 
 
 def json_array(lines: Iterable[bytes]) -> Iterator[bytes]:

@@ -15,7 +15,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'rlkit.testing' has no attribute {name!r}")
-        require("hypothesis", f"rlkit.testing.{name}", "test")
+        require(f"rlkit.testing.{name}", "test", "hypothesis")
         from rlkit.testing import strategies  # noqa: PLC0415 (optional dependency)
 
         return getattr(strategies, name)

@@ -38,7 +38,9 @@ BOMBS = {
     "a long string": lambda: compressed(b'{"metadata": "', b"a", 4096),
     "white space": lambda: compressed(b"", b" ", 4096),
     "many values": lambda: compressed(b'{"trajectories_G": [', b"[],", 900, b"[]]}"),
-    "many objects": lambda: compressed(b'{"trajectories_G": [', b"{},", 30, b"{}]}"),
+    "many objects": lambda: compressed(
+        b'{"metrics_G": [], "final_rewards_G": [], "trajectories_G": [', b"{},", 30, b"{}]}"
+    ),
     "many ids": lambda: compressed(b'{"trajectories_G": [{"tokens": [', b"1,", 900, b"1]}]}"),
     "nesting": lambda: b'{"metadata": ' + b"[" * 10**6 + b"]" * 10**6 + b"}",
     "a huge number": lambda: b'{"final_rewards_G": [' + b"9" * 10**6 + b"]}",

@@ -1,0 +1,44 @@
+"""`rlkit serve`."""
+
+import sys
+from argparse import ArgumentParser, Namespace
+
+from rlkit.errors import require
+from rlkit.exchange.store import QueueLimits
+from rlkit.exchange.urls import without_secrets
+from rlkit.exchange.wire import MAX_BODY_BYTES
+
+EXAMPLE = "rlkit serve --store sqlite:///rollouts.db --port 8765"
+
+_LIMITS = {
+    "max_queue_groups": "groups that a queue holds",
+    "max_queue_bytes": "bytes that a queue holds",
+    "max_deliveries": "deliveries without an ack before a group is set aside",
+    "dedupe_seconds": "how long a group_id is remembered after its ack",
+}
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    def add(flag: str, default: object, metavar: str, purpose: str) -> None:
+        parser.add_argument(
+            flag, type=type(default), default=default, metavar=metavar, help=f"{purpose}; default {default}"
+        )
+
+    add("--store", "sqlite:///rollouts.db", "URL", "a sqlite:/// or redis:// URL")
+    add("--host", "127.0.0.1", "HOST", "any but a loopback address needs a token in RLKIT_TOKEN")
+    add("--port", 8765, "N", "0 picks a free one")
+    add("--max-body-bytes", MAX_BODY_BYTES, "N", "of one request, before and after decompression")
+    for name, purpose in _LIMITS.items():
+        add(f"--{name.replace('_', '-')}", getattr(QueueLimits, name), "N", purpose)
+
+
+def run(options: Namespace) -> int:
+    require("rlkit serve", "serve", "fastapi", "uvicorn")
+    from rlkit.exchange.server.app import serve  # noqa: PLC0415 (optional dependency)
+
+    def ready(url: str) -> None:
+        print(f"serving {without_secrets(options.store)} at {url}", file=sys.stderr, flush=True)
+
+    limits = QueueLimits(**{name: getattr(options, name) for name in _LIMITS})
+    serve(options.store, options.host, options.port, limits, options.max_body_bytes, ready)
+    return 0

@@ -1,0 +1,129 @@
+"""Request bodies in, and groups out. A body's content tells its format, so curl needs no header."""
+
+import io
+from collections.abc import Iterator
+from itertools import takewhile
+from typing import Any, TypeVar
+
+import orjson
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+from rlkit.errors import Finding, refusal
+from rlkit.exchange import wire
+from rlkit.exchange.parcels import pack, unpack
+from rlkit.exchange.server.messages import Settings
+from rlkit.exchange.store import Parcel, TooLarge
+from rlkit.formats.blocks import compression_of, decompress
+from rlkit.formats.documents import tables
+from rlkit.formats.entries import NATIVE, Entry, Options, Unreadable, failure
+from rlkit.formats.scanning import Scanner
+from rlkit.formats.writing import encode
+from rlkit.model.faults import json_path
+from rlkit.model.group import TrajectoryGroup
+from rlkit.validation.report import Report, inspect
+
+S = TypeVar("S", bound=Settings)
+
+_SOURCE = "<body>"
+_MAX_SETTINGS_BYTES = 2**22
+_MAX_WARNINGS, _MAX_ERRORS = 100, 1000
+_EXPANSION = 8  # How much larger than a body its groups may be as JSON. Arrow's are about three times.
+
+
+class InvalidGroups(Exception):
+    def __init__(self, report: Report) -> None:
+        self.reply = {"detail": str(refusal(report.findings)), **report.to_dict()}
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    """The body, refused as soon as it is known to be too large."""
+    if request.headers.get("content-encoding", "identity").lower() not in ("identity", "gzip", "zstd"):
+        raise HTTPException(415, "compress the body with gzip or zstd, or not at all")
+    if request.url.query:
+        raise HTTPException(422, "this route takes no query; its settings go in a JSON body")
+    _check_size(int(request.headers.get("content-length", 0)), limit)
+    body = io.BytesIO()
+    async for block in request.stream():
+        body.write(block)
+        _check_size(body.tell(), limit)
+    return body.getvalue()
+
+
+async def read_settings(request: Request, model: type[S]) -> S:
+    try:
+        return model.model_validate_json(await read_body(request, _MAX_SETTINGS_BYTES) or b"{}")
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise HTTPException(422, f"{json_path(first['loc'])}: {first['msg']}") from None
+
+
+def parcels_in(body: bytes, key: str | None, limit: int) -> tuple[list[Parcel], list[Finding]]:
+    """Every group of a body, and the reader's warnings; or `InvalidGroups`."""
+    warnings: list[Finding] = []
+
+    def groups() -> Iterator[TrajectoryGroup]:
+        for entry in _entries(Scanner(Options(format=NATIVE)), body, limit):
+            if entry.failed:
+                raise InvalidGroups(_report(body, limit))
+            warnings.extend(entry.findings[: _MAX_WARNINGS - len(warnings)])
+            if entry.record is not None:
+                yield entry.record
+
+    parcels, size = [], 0
+    for parcel in pack(groups(), key):
+        parcels.append(parcel)
+        _check_size((size := size + len(parcel.data)) // _EXPANSION, limit)
+    return parcels, warnings
+
+
+def media_type_for(request: Request) -> str:
+    accepted = request.headers.get("accept", "")
+    if "arrow" in accepted:
+        tables()  # If the extra is missing, say so before anything is leased.
+        return wire.ARROW
+    return wire.JSON_LINES if "ndjson" in accepted or "jsonl" in accepted else wire.JSON
+
+
+def groups_reply(lines: list[bytes], media_type: str, compact: bool, **fields: Any) -> Response:
+    """Stored lines go out as they are, unless the caller wants another form."""
+    if media_type == wire.ARROW:
+        content = encode(unpack(lines), "arrow", compact=compact)
+    else:
+        lines = lines if compact else [encode([group], compact=False) for group in unpack(lines)]
+        groups = [orjson.Fragment(line) for line in lines]
+        content = b"".join(lines) if media_type == wire.JSON_LINES else orjson.dumps(fields | {"groups": groups})
+    headers = {wire.LEASE_HEADER: lease_id} if (lease_id := fields.get("lease_id")) else None
+    return Response(content, media_type=media_type, headers=headers)
+
+
+def _entries(scanner: Scanner, body: bytes, limit: int) -> Iterator[Entry]:
+    try:
+        for _ in range(2):  # A compressed file may be compressed again for transport.
+            if compression := compression_of(body[:8]):
+                content = io.BytesIO()
+                for block in decompress([body], compression):
+                    content.write(block)
+                    _check_size(content.tell(), limit)
+                body = content.getvalue()
+        if compression_of(body[:8]):
+            raise Unreadable("limit", "the body is compressed more than twice")
+    except Unreadable as error:
+        yield failure(_SOURCE, error)
+    else:
+        yield from scanner.stream(io.BytesIO(body), _SOURCE)
+
+
+def _report(body: bytes, limit: int) -> Report:
+    scanner, report = Scanner(Options(format=NATIVE, pedantic=True)), Report()
+    entries = takewhile(lambda _: report.errors < _MAX_ERRORS, _entries(scanner, body, limit))
+    for _ in inspect(scanner, entries, report):
+        pass
+    return report
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLarge(f"the body, or what it expands to, is past the limit of {limit:,} bytes; send less at a time")

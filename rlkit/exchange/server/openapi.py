@@ -1,0 +1,52 @@
+"""The parts of the OpenAPI document that FastAPI can't infer, because the routes handle groups as bytes."""
+
+import json
+from typing import Any
+
+from rlkit.exchange import wire
+from rlkit.exchange.server.messages import Refusal
+from rlkit.formats.schemas import json_schema
+
+_GROUP = {"$ref": "#/components/schemas/TrajectoryGroup"}
+_GROUPS = {"type": "array", "items": _GROUP}
+_OTHER_FORMS: dict[str, Any] = {wire.JSON_LINES: {}, wire.ARROW: {}}
+_REASONS = {
+    401: "The token is missing or wrong.",
+    403: "The server has no token, and the request came from a web page or by a name that is not loopback.",
+    404: "There is no such thing.",
+    409: "A group_id belongs to a group with other content.",
+    410: "The lease has run out, or was settled in another way.",
+    413: "Too large to accept, now or later.",
+    415: "An unknown compression, or Arrow on a server without the arrow extra.",
+    422: "Invalid groups or settings.",
+    429: "The queue is full; see Retry-After.",
+    503: "The store can't be reached; see Retry-After.",
+}
+
+PUT_BODY = {
+    "requestBody": {
+        "description": "Groups as JSON, JSON Lines or Arrow, with gzip, zstd or no compression.",
+        "content": {wire.JSON: {"schema": {"anyOf": [_GROUP, _GROUPS]}}, **_OTHER_FORMS},
+    }
+}
+
+
+def refusals(*statuses: int) -> dict[int | str, dict[str, Any]]:
+    return {status: {"model": Refusal, "description": _REASONS[status]} for status in statuses}
+
+
+def groups_response(description: str, **properties: Any) -> dict[int | str, dict[str, Any]]:
+    properties["groups"] = _GROUPS
+    schema = {"type": "object", "properties": properties, "required": list(properties)}
+    return {200: {"description": description, "content": {wire.JSON: {"schema": schema}, **_OTHER_FORMS}}}
+
+
+def complete(document: dict[str, Any], *, has_token: bool) -> None:
+    """Add the published schema of a group, and the bearer token if there is one."""
+    group = json.loads(json.dumps(json_schema("trajectory-group")).replace("#/$defs/", "#/components/schemas/"))
+    del group["$schema"], group["$id"]
+    document["components"]["schemas"] |= group.pop("$defs") | {"TrajectoryGroup": group}
+    if has_token:
+        document["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
+        document["security"] = [{"token": []}]
+        document["paths"]["/healthz"]["get"]["security"] = []

@@ -1,0 +1,34 @@
+"""What the HTTP client and server agree on."""
+
+import ipaddress
+import re
+
+from rlkit.errors import ConfigurationError, ConflictError, ExchangeError, LeaseExpiredError, QueueFullError
+from rlkit.exchange.store import TooLarge, Unavailable
+
+JSON, JSON_LINES, ARROW = "application/json", "application/x-ndjson", "application/vnd.apache.arrow.file"
+LEASE_HEADER = "Rlkit-Lease-Id"
+TOKEN_VARIABLE = "RLKIT_TOKEN"
+MAX_BODY_BYTES = 2**28
+STATUS: dict[type[ExchangeError], int] = {
+    ConflictError: 409,
+    LeaseExpiredError: 410,
+    TooLarge: 413,
+    QueueFullError: 429,
+    Unavailable: 503,
+}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def check_token(token: str | None) -> str | None:
+    """The token without the white space around it, or None if that leaves nothing."""
+    token = (token or "").strip()
+    if not re.fullmatch("[!-~]*", token):
+        raise ConfigurationError(f"the token ({TOKEN_VARIABLE}) must be printable ASCII without spaces")
+    return token or None
