@@ -2,13 +2,16 @@
 
 import io
 import os
+import shutil
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, cast, get_args
 
 from rlkit.errors import ConfigurationError
-from rlkit.formats.entries import MAX_RECORD_BYTES, FormatName, ReadOptions
+from rlkit.formats.entries import MAX_RECORD_BYTES, FormatName, Options, ReadOptions
+from rlkit.formats.scanning import Scanner
 from rlkit.formats.sources import files_under
 from rlkit.model.faults import MAX_POSITIONS
 
@@ -47,6 +50,14 @@ def input_options(options: Namespace) -> ReadOptions:
     return cast(ReadOptions, {name: getattr(options, name) for name in ReadOptions.__optional_keys__})
 
 
+def scanner_for(options: Namespace) -> Scanner:
+    return Scanner(Options.of(input_options(options)))
+
+
+def add_tokenizer(parser: ArgumentParser) -> None:
+    parser.add_argument("--tokenizer", metavar="NAME", help="a Hugging Face name or a tokenizer.json; without it, ids")
+
+
 def add_output_format(parser: ArgumentParser) -> None:
     parser.add_argument("--output-format", choices=["text", "json"], default="text", help="default: text")
 
@@ -54,7 +65,8 @@ def add_output_format(parser: ArgumentParser) -> None:
 def refuse_overwriting(inputs: list[str], output: str) -> None:
     if not os.path.exists(output):
         return
-    for path in (file for name in inputs for file in (files_under(name) if os.path.isdir(name) else [name])):
+    found = (file for name in inputs if os.path.isdir(name) for file in files_under(name) if not file.endswith(".html"))
+    for path in (*inputs, *found):
         with suppress(io.UnsupportedOperation):
             if os.path.samestat(os.fstat(sys.stdin.fileno()) if path == "-" else os.stat(path), os.stat(output)):
                 raise ConfigurationError(f"{output} is also an input; write to another file")
@@ -62,6 +74,23 @@ def refuse_overwriting(inputs: list[str], output: str) -> None:
 
 def use_colour() -> bool:
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+
+
+def print_rich(renderables: Iterable[Any]) -> None:
+    from rich.console import Console  # noqa: PLC0415 (start-up time)
+
+    console = Console(force_terminal=use_colour(), width=shutil.get_terminal_size((100, 24)).columns, highlight=False)
+    with console.capture() as captured:
+        for renderable in renderables:
+            console.print(renderable)
+    print("\n".join(line.rstrip(" ") for line in captured.get().removesuffix("\n").split("\n")))
+
+
+def report_skipped(skipped: int, loaded: int) -> int:
+    """Say how many bad records were passed over, and give the exit status: 1 if there was nothing else."""
+    if skipped:
+        print(f"rlkit: skipped {plural(skipped, 'bad record')}; rlkit validate says why", file=sys.stderr)
+    return int(skipped > 0 and not loaded)
 
 
 def plural(count: int, noun: str) -> str:

@@ -16,6 +16,9 @@ from rlkit.errors import ConfigurationError, DataValidationError, ExchangeError,
 
 _COMMANDS = {
     "validate": "check dumps and list what is wrong with them",
+    "stats": "summarise dumps on one screen",
+    "show": "print one group as conversations",
+    "report": "write one HTML page about dumps, which works offline",
     "convert": "validate dumps and write their groups in another format",
     "serve": "run a validated queue of groups over HTTP",
     "schema": "list the published JSON Schemas, or print one",

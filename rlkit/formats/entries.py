@@ -157,6 +157,11 @@ class Entry:
         return any(problem.severity == "error" for problem in self.problems)
 
     @property
+    def skipped(self) -> int:
+        """How many of the file's records are lost to an error here."""
+        return max(1, len(self.rows)) if self.failed else 0
+
+    @property
     def findings(self) -> list[Finding]:
         return [self.finding(problem) for problem in self.problems]
 

@@ -1,0 +1,28 @@
+"""`rlkit stats`."""
+
+import json
+from argparse import ArgumentParser, Namespace
+from typing import get_args
+
+from rlkit.cli.common import add_input_arguments, add_output_format, print_rich, report_skipped, scanner_for
+from rlkit.view.statistics import Split, Survey
+from rlkit.view.terminal import statistics_view
+
+EXAMPLE = "rlkit stats --by policy_version rollouts.jsonl"
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_input_arguments(parser)
+    parser.add_argument("--by", choices=get_args(Split), help="also give figures for each value of this")
+    add_output_format(parser)
+
+
+def run(options: Namespace) -> int:
+    survey = Survey(options.by)
+    for entry in scanner_for(options).paths(options.files):
+        survey.add(entry)
+    if options.output_format == "json":
+        print(json.dumps(survey.to_dict()))
+    else:
+        print_rich(statistics_view(survey))
+    return report_skipped(survey.skipped, survey.overall.counts["groups"])
