@@ -93,7 +93,7 @@ def groups_reply(lines: list[bytes], media_type: str, compact: bool, **fields: A
         content = encode(unpack(lines), "arrow", compact=compact)
     else:
         lines = lines if compact else [encode([group], compact=False) for group in unpack(lines)]
-        groups = [orjson.Fragment(line) for line in lines]
+        groups = [orjson.Fragment(line.rstrip()) for line in lines] if media_type == wire.JSON else []
         content = b"".join(lines) if media_type == wire.JSON_LINES else orjson.dumps(fields | {"groups": groups})
     headers = {wire.LEASE_HEADER: lease_id} if (lease_id := fields.get("lease_id")) else None
     return Response(content, media_type=media_type, headers=headers)

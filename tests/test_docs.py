@@ -1,0 +1,69 @@
+"""Every example in the manual, a page at a time and in an empty folder.
+
+A page's `python` blocks run as one script. Then its `console` blocks run in one shell, and must
+print what they show, where `...` stands for any text. A block after `<!-- not run: why -->` is left out.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rlkit
+from tests.exchange.servers import free_port
+from tests.helpers import ROOT, python
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"(<!-- not run: [^\n]* -->\n)?```(python|console)\n(.*?)```", re.DOTALL)
+NEEDS = {
+    "records": ["pyarrow", "duckdb", "polars"],
+    "validating": ["matplotlib", "tokenizers"],
+    "rollouts": ["distributed"],
+    "other-trainers": ["pyarrow"],
+    "exchange": ["fastapi", "uvicorn"],
+    "cookbook": ["tinker_cookbook"],
+}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_examples_run(page, tmp_path):
+    for module in NEEDS.get(page.stem, ()):
+        pytest.importorskip(module)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    shutil.copytree(ROOT / "tests/samples", tmp_path / "tests/samples")
+    text = page.read_text().replace("8765", str(free_port()))
+    blocks = [(kind, code) for skip, kind, code in BLOCK.findall(text) if not skip]
+    (tmp_path / "page.py").write_text("\n".join(code for kind, code in blocks if kind == "python"))
+    python("page.py", cwd=tmp_path)
+
+    session = [line for kind, code in blocks if kind == "console" for line in code.splitlines()]
+    script = "\n".join(
+        ["trap 'kill $(jobs -p) 2>/dev/null' EXIT", *(line[2:] for line in session if line.startswith("$ "))]
+    )
+    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "no_proxy": "*"}
+    done = subprocess.run(
+        ["bash", "-ec", f"{script}\ntrap - EXIT"], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    printed, position = " ".join(done.stdout.split()), 0
+    for part in (part for line in session if not line.startswith("$ ") for part in line.split("...")):
+        position = printed.find(" ".join(part.split()), position)
+        assert position >= 0, f"{part!r} is not in:\n{done.stdout}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_the_links_lead_somewhere(page):
+    assert [
+        link for link in re.findall(r"\]\(([^)#]+)[^)]*\)", page.read_text()) if not (page.parent / link).exists()
+    ] == []
+
+
+def test_every_warning_is_documented():
+    with pytest.raises(rlkit.ConfigurationError) as caught:
+        rlkit.validate([], ignore=["?"])
+    codes = str(caught.value).partition("the warnings are ")[2].split(", ")
+    assert [code for code in codes if f"| `{code}` |" not in (ROOT / "docs/validating.md").read_text()] == []

@@ -1,0 +1,96 @@
+"""Every public name, signature, flag and route, against `public_api.txt`.
+
+Lines may be added to that file, but a released one is a promise. To refresh it: python -m tests.test_public_api
+"""
+
+import contextlib
+import dataclasses
+import enum
+import inspect
+import io
+import re
+import typing
+from pathlib import Path
+
+import pydantic
+import pytest
+
+import rlkit
+from rlkit.cli.main import main
+
+SNAPSHOT = Path(__file__).with_name("public_api.txt")
+MADE_BY_RLKIT = {"Queue", "Lease", "AsyncQueue", "AsyncLease"}
+
+
+def signature(function):
+    shown = []
+    for parameter in inspect.signature(function).parameters.values():
+        if typing.get_origin(parameter.annotation) is typing.Unpack:
+            shown += [f"*{name}=..." for name in typing.get_args(parameter.annotation)[0].__annotations__]
+        elif parameter.name != "self":
+            shown.append(
+                "*" * (parameter.kind is parameter.KEYWORD_ONLY) + str(parameter.replace(annotation=parameter.empty))
+            )
+    return f"({', '.join(shown)})" + " async" * inspect.iscoroutinefunction(function)
+
+
+def describe(name, thing):
+    if not inspect.isclass(thing):
+        yield name + (signature(thing) if inspect.isfunction(thing) else "")
+    elif issubclass(thing, enum.Enum):
+        yield f"{name}: {' '.join(member.value for member in thing)}"
+    elif typing.is_typeddict(thing):
+        yield f"{name}: {' '.join(thing.__annotations__)}"
+    elif issubclass(thing, BaseException):
+        yield f"{name} < {thing.__base__.__name__}"
+    else:
+        if issubclass(thing, pydantic.BaseModel):
+            yield f"{name}({', '.join(key + '=...' * (not f.is_required()) for key, f in thing.model_fields.items())})"
+        else:
+            builds = dataclasses.is_dataclass(thing) or "__init__" in vars(thing)
+            yield name + (signature(thing.__init__) if builds and thing.__name__ not in MADE_BY_RLKIT else "")
+        members = {
+            k: v for base in thing.__mro__[::-1] if base.__module__.startswith("rlkit") for k, v in vars(base).items()
+        }
+        for key, member in sorted(members.items()):
+            if not key.startswith(("_", "model_")) and isinstance(member, property):
+                yield f"{name}.{key}"
+            elif not key.startswith(("_", "model_")) and inspect.isroutine(member):
+                yield f"{name}.{key}{signature(getattr(thing, key))}"
+
+
+def help_of(*command):
+    with contextlib.redirect_stdout(io.StringIO()) as text, contextlib.suppress(SystemExit):
+        main([*command, "--help"])
+    return text.getvalue()
+
+
+COMMANDS = re.findall(r"^    (\w+) ", help_of(), re.MULTILINE)
+
+
+def public_api():
+    from rlkit.exchange.server import routes
+
+    for module in (rlkit, rlkit.cookbook, rlkit.exchange, rlkit.testing):
+        for name in sorted(module.__all__):
+            yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    for command in COMMANDS:
+        yield " ".join(
+            ["rlkit", command, *sorted(set(re.findall(r"--[a-z-]+", help_of(command).partition("\n\n")[0])))]
+        )
+    for route in (*routes.queues.routes, *routes.general.routes):
+        yield f"{min(route.methods)} {route.path}"
+
+
+def test_the_public_api_is_as_promised():
+    pytest.importorskip("fastapi")
+    assert list(public_api()) == SNAPSHOT.read_text().splitlines()
+
+
+@pytest.mark.parametrize("command", [[], *([name] for name in COMMANDS)], ids=str)
+def test_every_help_has_an_example(command):
+    assert " ".join(["example: rlkit", *command]) in help_of(*command)
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("".join(f"{line}\n" for line in public_api()))
