@@ -1,6 +1,5 @@
 """rlkit against each alternative, in one run: python -m benchmarks.data"""
 
-import json
 import os
 import pickle
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 
 import jsonschema_rs
 import msgspec
+import orjson
 from pydantic import TypeAdapter
 
 import rlkit
@@ -75,7 +75,7 @@ def compare(shape, folder):
     dump.write_bytes(b"".join(ADAPTER.dump_json(group) + b"\n" for group in theirs))
     decoder, validator = msgspec.json.Decoder(Group), jsonschema_rs.validator_for(rlkit.json_schema("trajectory-group"))
     assert list(rlkit.read_groups(dump)) == rlkit.decode(rlkit.encode(ours, "arrow")) == ours
-    assert rlkit.validate(dump).valid
+    assert rlkit.validate(dump).valid and all(each_line(dump, lambda line: validator.is_valid(orjson.loads(line))))
     races = {
         ("advantages + `assemble_training_data`", "tinker-cookbook"): (
             lambda: assemble(rlkit, ours),
@@ -93,9 +93,9 @@ def compare(shape, folder):
             lambda: list(rlkit.read_groups(dump)),
             lambda: each_line(dump, decoder.decode),
         ),
-        ("`validate` on that JSON", "jsonschema-rs + `json.loads`"): (
+        ("`validate` on that JSON", "jsonschema-rs + orjson"): (
             lambda: rlkit.validate(dump),
-            lambda: each_line(dump, lambda line: validator.validate(json.loads(line))),
+            lambda: each_line(dump, lambda line: validator.is_valid(orjson.loads(line))),
         ),
     }
     cells = {}

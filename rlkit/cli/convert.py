@@ -5,9 +5,10 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
-from rlkit.cli.common import add_input_arguments, input_options, plural, refuse_overwriting
-from rlkit.errors import printable
-from rlkit.formats.reading import read_groups
+from rlkit.cli.common import add_input_arguments, plural, refuse_overwriting, scanner_for
+from rlkit.errors import DataValidationError, printable
+from rlkit.formats.entries import Entry
+from rlkit.formats.reading import groups_of
 from rlkit.formats.writing import encode, write_groups
 from rlkit.model.group import TrajectoryGroup
 
@@ -27,13 +28,21 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    count = 0
+    count = refused = 0
+
+    def entries() -> Iterator[Entry]:
+        nonlocal refused
+        for entry in scanner_for(options).paths(options.files):
+            refused += bool(entry.failed or entry.outline)
+            yield entry
 
     def groups() -> Iterator[TrajectoryGroup]:
         nonlocal count
-        for group in read_groups(options.files, "skip" if options.skip_invalid else "raise", **input_options(options)):
+        for group in groups_of(entries(), skip=options.skip_invalid):
             count += 1
             yield group
+        if refused and not count:
+            raise DataValidationError("no group loads, so nothing was written")
 
     if options.output == "-":
         sys.stdout.buffer.writelines(encode([group], compact=not options.plain) for group in groups())

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
 from rlkit.cli.common import add_input_arguments, add_tokenizer, plural, print_rich, report_skipped, scanner_for
-from rlkit.errors import ConfigurationError
+from rlkit.errors import ConfigurationError, DataValidationError
 from rlkit.formats.entries import Entry
 from rlkit.validation.checks import check_entry
 from rlkit.view.conversation import Narrator
@@ -35,11 +35,11 @@ def run(options: Namespace) -> int:
         else:
             skipped += entry.skipped
     report_skipped(skipped, len(found))
+    if not found and options.line is not None:
+        raise ConfigurationError(f"no record starts on line {options.line}")
     if not found:
-        wanted = (
-            f"with the group_id {options.group!r}" if options.line is None else f"that starts on line {options.line}"
-        )
-        raise ConfigurationError(f"there is no group {'that loads' if options.line is options.group else wanted}")
+        message = "no group loads" + ("" if options.group is None else f" with the group_id {options.group!r}")
+        raise DataValidationError(message) if skipped else ConfigurationError(message)
     return int(any(found))
 
 

@@ -4,6 +4,7 @@ import logging
 import operator
 import re
 import threading
+import time
 import uuid
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -140,10 +141,11 @@ class Queue:
         demand, key = Demand(int(most), int(least), float(seconds), version), uuid.uuid4().hex
 
         def attempt() -> Lease:
+            asked = time.monotonic()
             lease_id, lines = self._store.lease(self._name, key, demand)
             if not lines:
                 raise NothingYet
-            return Lease(self, lease_id, unpack(lines), seconds)
+            return Lease(self, lease_id, unpack(lines), seconds, asked)
 
         return attempt
 
@@ -160,9 +162,12 @@ class Lease:
     As a context manager it renews itself from a thread, acks on success and releases on an exception.
     """
 
-    def __init__(self, queue: Queue, lease_id: str | None, groups: list[TrajectoryGroup], seconds: float) -> None:
+    def __init__(
+        self, queue: Queue, lease_id: str | None, groups: list[TrajectoryGroup], seconds: float, since: float = 0
+    ) -> None:
         self.groups = groups
         self._queue, self._id, self._seconds = queue, lease_id, seconds
+        self._until = since + seconds  # By this process's clock, and never later than the store has it.
         self._settled = False
         self._stop = threading.Event()
 
@@ -178,7 +183,9 @@ class Lease:
         """Hold the groups for this long from now: by default, as long as `get` was asked to."""
         seconds = self._seconds if lease_seconds is None else lease_seconds
         check_seconds("lease_seconds", seconds)
+        asked = time.monotonic()
         self._settle("extend", seconds)
+        self._until = asked + seconds
 
     def __bool__(self) -> bool:
         return self._id is not None
@@ -211,9 +218,13 @@ class Lease:
             self._stop.set()
 
     def _renew(self) -> None:
-        while not self._stop.wait(self._seconds / 3):
+        """Keep at least half of the lease's length ahead."""
+        pause = 0.0
+        while not self._stop.wait(pause):
+            pause = self._seconds / 8
             try:
-                self.extend()
+                if self._until - time.monotonic() < self._seconds * 2 / 3:
+                    self.extend()
             except LeaseExpiredError:
                 return  # The ack will say so.
             except ExchangeError as error:

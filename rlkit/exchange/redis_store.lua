@@ -5,17 +5,19 @@
 --   versions       sorted set  of zero-padded policy version .. id, for waiting groups
 --   leases         sorted set  of lease ids, by deadline
 --   lease:ID       list        of a held lease's group ids
+--   request:KEY    string      the id of the held lease that was asked for with this key
 --   departed:ID, settled:ID    expiring strings: a digest, and how a lease was settled
 --   counts         hash        the statistics, and the last seq
 local prefix, call = KEYS[1], redis.call
 local command, max_deliveries, dedupe_ms = ARGV[1], tonumber(ARGV[2]), ARGV[3]
-local FIRST, VERSION_WIDTH = 4, 19
+local FIRST, VERSION_WIDTH, RETIRE_AT_ONCE = 4, 19, 1000
 local time = call('TIME')
 local now = time[1] + time[2] / 1e6
 
 local function key(name, id) return prefix .. name .. (id and ':' .. id or '') end
 local function field(id, name) return call('HGET', key('group', id), name) end
 local function count(name, change) return call('HINCRBY', key('counts'), name, string.format('%d', change)) end
+local function request_of(lease) return key('request', lease:match('^[^.]*')) end
 local function counted(name) return tonumber(call('HGET', key('counts'), name) or 0) end
 
 local function enter(state, id)
@@ -57,7 +59,7 @@ local function end_lease(lease, acked)
       enter(tonumber(field(id, 'deliveries')) >= max_deliveries and 'set_aside' or 'waiting', id)
     end
   end
-  call('DEL', key('lease', lease))
+  call('DEL', key('lease', lease), request_of(lease))
   call('ZREM', key('leases'), lease)
 end
 
@@ -91,24 +93,28 @@ function commands.put(max_groups, max_bytes) -- Then id, digest, version and byt
   return {'ok', #new}
 end
 
-function commands.lease(lease, max_groups, min_groups, seconds, min_version)
-  if not call('ZSCORE', key('leases'), lease) then
-    for _, member in ipairs(call('ZRANGEBYLEX', key('versions'), '-', '(' .. min_version)) do
+function commands.lease(new_lease, max_groups, min_groups, seconds, min_version)
+  local lease = call('GET', request_of(new_lease))
+  if not lease then
+    local stale = call('ZRANGEBYLEX', key('versions'), '-', '(' .. min_version, 'LIMIT', 0, RETIRE_AT_ONCE)
+    for _, member in ipairs(stale) do
       local id = member:sub(VERSION_WIDTH + 1)
       leave('waiting', id)
       remove(id, 'retired')
     end
-    if counted('waiting') < tonumber(min_groups) then return {} end
+    if #stale == RETIRE_AT_ONCE then return {} end -- Other clients get a turn, and this one calls again.
+    if counted('waiting') < tonumber(min_groups) then return {'', {}} end
+    lease = new_lease
     for _, id in ipairs(call('ZRANGE', key('waiting'), 0, max_groups - 1)) do
       leave('waiting', id)
       count('leased', 1)
       call('HINCRBY', key('group', id), 'deliveries', 1)
       call('RPUSH', key('lease', lease), id)
     end
-    call('DEL', key('settled', lease))
+    call('SET', request_of(lease), lease)
   end
   call('ZADD', key('leases'), now + seconds, lease)
-  return payloads(call('LRANGE', key('lease', lease), 0, -1))
+  return {lease, payloads(call('LRANGE', key('lease', lease), 0, -1))}
 end
 
 function commands.settle(lease, how, seconds)
@@ -145,5 +151,7 @@ function commands.judge(verdict, which) -- Then the ids, unless which is 'all'.
   return done
 end
 
+-- At maxmemory, Redis stops a script only at its first write. This one is allowed, so a full server can drain.
+if command ~= 'put' then call('DEL', key('nothing')) end
 for _, lease in ipairs(call('ZRANGEBYSCORE', key('leases'), '-inf', now)) do end_lease(lease, false) end
 return commands[command](unpack(ARGV, FIRST, FIRST + 4))

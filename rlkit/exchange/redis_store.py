@@ -22,6 +22,7 @@ from rlkit.exchange.store import (
     Verdict,
     conflict,
     expired,
+    new_lease_id,
     no_room,
 )
 
@@ -35,7 +36,10 @@ class RedisStore:
         self._name, self._limits, self._checked = name, limits, False
         try:
             self._client = redis.Redis.from_url(url, socket_timeout=timeout, retry=Retry(NoBackoff(), 0))
-        except ValueError:
+            pool = self._client.connection_pool
+            pool.connection_kwargs["decode_responses"] = False
+            pool.connection_class(**pool.connection_kwargs)  # This refuses an unknown option, without connecting.
+        except (ValueError, TypeError):
             raise ConfigurationError(f"{name} is not a valid Redis URL") from None
         self._script = self._client.register_script(files(__package__).joinpath("redis_store.lua").read_text())
 
@@ -50,7 +54,10 @@ class RedisStore:
         return int(details[0])
 
     def lease(self, queue: str, key: str, demand: Demand) -> tuple[str, list[bytes]]:
-        return key, self._run(queue, "lease", key, *demand[:3], _sortable(demand.min_policy_version))
+        reply = None
+        while not reply:  # A large backlog is retired in several calls.
+            reply = self._run(queue, "lease", new_lease_id(key), *demand[:3], _sortable(demand.min_policy_version))
+        return reply[0].decode(), reply[1]
 
     def settle(self, queue: str, lease_id: str, how: Settlement, seconds: float) -> None:
         if not self._run(queue, "settle", lease_id, how, seconds):
@@ -82,6 +89,8 @@ class RedisStore:
         except redis.OutOfMemoryError:
             raise QueueFullError(f"{self._name} has reached its maxmemory") from None
         except redis.RedisError as error:
+            if str(error).startswith("BUSY"):
+                raise Unavailable(str(error)) from None
             raise ExchangeError(f"{self._name}: {error}") from None
 
     def _check_durability(self) -> None:

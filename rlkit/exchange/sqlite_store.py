@@ -18,6 +18,7 @@ from rlkit.exchange.store import (
     Verdict,
     conflict,
     expired,
+    new_lease_id,
     no_room,
 )
 
@@ -92,15 +93,17 @@ class SqliteStore:
 
     def lease(self, queue: str, key: str, demand: Demand) -> tuple[str, list[bytes]]:
         with self._transaction(queue) as tx:
-            if tx.lease_state(key) != "held":
+            lease_id = tx.held_for(key)
+            if lease_id is None:
                 if demand.min_policy_version is not None:
                     stale = tx.select("state = 'waiting' AND policy_version < ?", demand.min_policy_version)
                     tx.remove(stale, "waiting", "retired")
                 if tx.stats().waiting < demand.min_groups:
-                    return key, []
-                tx.hand_out(tx.select("state = 'waiting' ORDER BY seq LIMIT ?", demand.max_groups), key)
-            tx.set_lease(key, "held", demand.lease_seconds)
-            return key, tx.payloads(tx.select("lease_id = ?", key))
+                    return "", []
+                lease_id = new_lease_id(key)
+                tx.hand_out(tx.select("state = 'waiting' ORDER BY seq LIMIT ?", demand.max_groups), lease_id)
+            tx.set_lease(lease_id, "held", demand.lease_seconds)
+            return lease_id, tx.payloads(tx.select("lease_id = ?", lease_id))
 
     def settle(self, queue: str, lease_id: str, how: Settlement, seconds: float) -> None:
         with self._transaction(queue) as tx:
@@ -228,6 +231,10 @@ class _Transaction:
     def lease_state(self, lease_id: str) -> str | None:
         """`held`, how it was settled, or None."""
         return next(iter(self.column("SELECT state FROM leases WHERE queue = ? AND lease_id = ?", lease_id)), None)
+
+    def held_for(self, key: str) -> str | None:
+        sql = "SELECT lease_id FROM leases WHERE queue = ? AND lease_id BETWEEN ? AND ? AND +state = 'held'"
+        return next(iter(self.column(sql, f"{key}.", f"{key}/")), None)
 
     def set_lease(self, lease_id: str, state: str, seconds: float) -> None:
         self.column("INSERT OR REPLACE INTO leases VALUES (?, ?, ?, ?)", lease_id, state, self.now + seconds)

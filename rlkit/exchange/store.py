@@ -4,6 +4,7 @@ Each method is one atomic attempt that doesn't wait, and is safe to repeat when 
 """
 
 import math
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
@@ -121,6 +122,11 @@ def check_seconds(name: str, value: float, *, zero: bool = False) -> None:
     check_range(name, math.nan if value is None else value, whole=False, zero=zero)
     if value > MAX_SECONDS and not zero:
         raise ConfigurationError(f"{name} is {value}, expected at most {MAX_SECONDS:,}")
+
+
+def new_lease_id(key: str) -> str:
+    """It starts with the key, by which a repeated request finds it, but is never used twice."""
+    return f"{key}.{uuid.uuid4().hex[:16]}"
 
 
 def no_room(groups: int, size: int, limits: QueueLimits) -> ExchangeError:

@@ -126,6 +126,8 @@ class Sketch(NamedTuple):
     completion: str | None = None
     lengths: Sequence[tuple[int, int]] | None = None
     """Of each turn's prompt and action."""
+    advantage: float | None = None
+    """The trainer's own."""
 
 
 class Outline(NamedTuple):

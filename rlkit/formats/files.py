@@ -1,6 +1,7 @@
 """Putting bytes in a file so that a failure or a crash costs nothing that was there. It knows no format."""
 
 import os
+import re
 import shutil
 import stat
 import tempfile
@@ -10,7 +11,16 @@ from pathlib import Path
 from typing import IO
 
 from rlkit.errors import DataValidationError
-from rlkit.formats.blocks import Compression, Truncated, compress, compression_of, decompress, encoding_of, read_blocks
+from rlkit.formats.blocks import (
+    Compression,
+    Truncated,
+    compress,
+    compression_of,
+    decompress,
+    encoding_of,
+    peek,
+    read_blocks,
+)
 from rlkit.formats.documents import TABLE_MAGIC
 from rlkit.formats.entries import Unreadable
 
@@ -92,10 +102,20 @@ def _ends_with(stream: IO[bytes], path: Path, compression: Compression | None, s
     stream.seek(0)
     head = stream.read(8)
     torn_magic = compression is not None and seal.startswith(head)
-    if (compression_of(head) != compression and not torn_magic) or encoding_of(head) or TABLE_MAGIC.match(head):
+    is_other = encoding_of(head) or TABLE_MAGIC.match(head) or _is_array(stream, compression_of(head))
+    if (compression_of(head) != compression and not torn_magic) or is_other:
         raise DataValidationError(f"can't append to {path}: it is not the UTF-8 JSON Lines that its name says")
     stream.seek(max(0, stream.seek(0, os.SEEK_END) - len(seal)))
     return stream.read() == seal
+
+
+def _is_array(stream: IO[bytes], compression: Compression | None) -> bool:
+    stream.seek(0)
+    blocks = read_blocks(stream, first=4096)
+    with suppress(Unreadable):
+        head, _ = peek(decompress(blocks, compression) if compression else blocks)
+        return re.match(rb"(\xef\xbb\xbf)?\s*\[\s*\{", head) is not None
+    return False
 
 
 def _is_whole(stream: IO[bytes], path: Path, compression: Compression) -> bool:

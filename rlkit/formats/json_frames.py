@@ -143,7 +143,7 @@ class _Framer:
 
     def _skip_junk(self) -> Unreadable:
         head, excerpt = self._head(), self._excerpt()
-        if self._line_end() is None:
+        if (end := self._line_end()) is None:
             return self._give_up(too_large(self.limit), stop=False)
         if b"\0" in head and self.line == 1:
             return self._give_up(Unreadable("syntax", "this is binary data, expected JSON, Arrow or Parquet"), True)
@@ -151,7 +151,8 @@ class _Framer:
             cause = "it is a Python repr: write it with json.dumps or rlkit.write_groups, not print or str"
         else:
             cause = "is it a log line, from redirecting standard output to this file?"
-        return self._give_up(Junk("syntax", f"found {excerpt}, expected a JSON object; {cause}"), stop=False)
+        kind = Junk if self.buffer.find(b"{", 0, end) < 0 else Unreadable
+        return self._give_up(kind("syntax", f"found {excerpt}, expected a JSON object; {cause}"), stop=False)
 
     def _give_up(self, error: Unreadable, stop: bool) -> Unreadable:
         """Skip the rest of the line. Skip the rest of the file if asked to, or if the line has no end in sight."""

@@ -1,5 +1,6 @@
 """From files, folders and streams to entries: it tells which format each holds, and hands it to that reader."""
 
+import logging
 import os
 import re
 import sys
@@ -7,7 +8,7 @@ from collections.abc import Iterator
 from itertools import chain
 from typing import IO, TYPE_CHECKING, Any
 
-from rlkit.errors import ConfigurationError
+from rlkit.errors import ConfigurationError, printable
 from rlkit.formats.documents import documents_in
 from rlkit.formats.entries import NATIVE, Document, Entry, Junk, Options, Unreadable, failure, warning
 from rlkit.formats.loading import load
@@ -17,9 +18,12 @@ from rlkit.model.group import TrajectoryGroup
 if TYPE_CHECKING:
     from rlkit.formats.foreign.grouping import Grouper
 
+logger = logging.getLogger(__name__)
+
 Item = Document | Unreadable
 
-_MAX_STRANGERS, _MAX_UNREADABLE = 8, 10_000  # How far into a file to look for a known record.
+_MAX_STRANGERS, _MAX_UNREADABLE = 200, 10_000  # How far into a file to look for a known record.
+_MAX_NOISE = 2**20
 _DUMP_NAME = re.compile(r"\.(jsonl|ndjson|parquet|arrow)(\.gz|\.zst)?$", re.IGNORECASE)
 _JSON_NAME = re.compile(r"\.json(\.gz|\.zst)?$", re.IGNORECASE)
 
@@ -61,13 +65,14 @@ class Scanner:
             yield from self._source(stream, path, found=found, on_disk=True)
 
     def _source(self, stream: IO[bytes], file: str, *, found: bool = False, on_disk: bool = False) -> Iterator[Entry]:
+        self.files += 1
         try:
-            items = documents_in(stream, self.options)
+            items = _until_hopeless(documents_in(stream, self.options))
             name, head = self._identify(items)
             if found and name is None and not _is_damaged_dump(file, head):
-                self.skipped_files += 1
+                self.files, self.skipped_files = self.files - 1, self.skipped_files + 1
+                logger.info("skipped %s, which holds no rollouts", printable(file))
                 return
-            self.files += 1
             name = self.options.format or name or NATIVE
             if not head:
                 yield _no_records(file, "the file holds no records; did its writer stop before the first?")
@@ -134,6 +139,18 @@ def _is_damaged_dump(file: str, head: list[Item]) -> bool:
     if not head or any(isinstance(item, Document) for item in head):
         return False
     return bool(_DUMP_NAME.search(file) or (_JSON_NAME.search(file) and not isinstance(head[0], Junk)))
+
+
+def _until_hopeless(items: Iterator[Item]) -> Iterator[Item]:
+    """A few compressed kilobytes can hold billions of lines."""
+    noise = 0
+    for item in items:
+        noise = noise + 1 if isinstance(item, Unreadable) else 0
+        if noise > _MAX_NOISE:
+            message = f"{_MAX_NOISE:,} lines in a row are not JSON (the rest of the file was not read)"
+            yield Unreadable("limit", message, item.line)
+            return
+        yield item
 
 
 def _drained(items: list[Item]) -> Iterator[Item]:

@@ -43,7 +43,7 @@ def _merged(problems: list[Problem]) -> list[Problem]:
 
 def _group(group: TrajectoryGroup, sketches: Sequence[Sketch] | None) -> Iterator[Problem]:
     members = group.trajectories_G
-    yield from _no_gradient(totals_of(group))
+    yield from _no_gradient(totals_of(group), {sketch.advantage for sketch in sketches or ()})
     yield from _mixed_prompts(members, sketches)
     yield from _duplicate_samples(members, sketches)
     for g, trajectory in enumerate(members):
@@ -51,12 +51,15 @@ def _group(group: TrajectoryGroup, sketches: Sequence[Sketch] | None) -> Iterato
             yield problem._replace(location=("trajectories_G", g, *problem.location))
 
 
-def _no_gradient(totals: list[float]) -> Iterator[Problem]:
+def _no_gradient(totals: list[float], recorded: set[float | None]) -> Iterator[Problem]:
     if len(totals) == 1:
         yield warning("single-member", (), "one member has nothing to be compared with, so its advantage is 0")
     elif is_tie(totals):
         message = f"all {len(totals)} members total {totals[0]:g}, so the group gives no gradient"
         yield warning("constant-rewards", (), f"{message}; is the task too easy or too hard?")
+    elif len(recorded) == 1 and None not in recorded:
+        message = f"the trainer gave all {len(totals)} members one advantage, so the group gives no gradient"
+        yield warning("constant-rewards", (), message)
 
 
 def _mixed_prompts(members: list[Trajectory], sketches: Sequence[Sketch] | None) -> Iterator[Problem]:

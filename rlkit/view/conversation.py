@@ -89,6 +89,9 @@ class Narrator(NamedTuple):
             texts = [(f"[{ob} tokens]", f"[{ac} tokens]") for ob, ac in sketch.lengths or ()]
             for turn, (prompt, action) in zip(conversation["turns"], texts or [sketch[:2]], strict=False):
                 turn["prompt"], turn["action"] = self._clip(prompt or ""), [Token(None, self._clip(action or ""))]
+                turn["notes"] = {
+                    name: _clip(text, 200) for name, text in turn["notes"].items()
+                }  # They repeat that text.
         return told
 
     def notes(self, *dicts: dict[str, Any]) -> dict[str, str]:
@@ -146,5 +149,8 @@ class Narrator(NamedTuple):
         return list(map(Token, ids.tolist(), self.vocabulary.texts(ids.tolist()), values))
 
     def _clip(self, text: str) -> str:
-        most = 4 * self.longest
-        return text if len(text) <= most else f"{text[:most]} [{len(text) - most:,} characters left out]"
+        return _clip(text, 4 * self.longest)
+
+
+def _clip(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[:most]} [{len(text) - most:,} characters left out]"

@@ -2,6 +2,7 @@
 
 import heapq
 import json
+import math
 import random
 from collections import Counter
 from dataclasses import asdict
@@ -30,17 +31,35 @@ def embeddable(value: Any) -> bytes:
     return text.replace(b"<", rb"\u003c")
 
 
+class _Sample:
+    """The items of highest priority that fit."""
+
+    def __init__(self, most: float, room: int) -> None:
+        self._most, self._room, self._size = most, room, 0
+        self._heap: list[tuple[float, int, tuple[bytes, ...]]] = []
+        self.bar = -1.0
+        """No priority up to this one gets in any more."""
+
+    def add(self, priority: float, number: int, *item: bytes) -> None:
+        if (size := sum(map(len, item))) < self._room:
+            heapq.heappush(self._heap, (priority, number, item))
+            self._size += size
+        while len(self._heap) > self._most or self._size > self._room:
+            self.bar, _, dropped = heapq.heappop(self._heap)
+            self._size -= sum(map(len, dropped))
+
+    def by_number(self, part: int) -> dict[int, orjson.Fragment]:
+        return {number: orjson.Fragment(item[part]) for _, number, item in self._heap}
+
+
 class Digest:
     """Entries are numbered as they come, and the page refers to them by number."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        self._vocabulary, self._random = vocabulary, random.Random(0)
-        self._entries = self._table_bytes = self._detail_bytes = 0
+        self._vocabulary, self._random, self._entries = vocabulary, random.Random(0), 0
         self._listed: Counter[str] = Counter()
         self._findings: list[bytes] = []
-        self._rows: dict[int, bytes] = {}
-        self._sample: list[tuple[float, int, bytes, bytes]] = []  # A heap, with the first to be dropped on top.
-        self._dropped = 0.0  # The highest priority that didn't fit.
+        self._table, self._details = _Sample(math.inf, _TABLE_BYTES), _Sample(_MAX_DETAILS, _DETAIL_BYTES)
 
     def add(self, entry: Entry) -> None:
         number, self._entries = self._entries, self._entries + 1
@@ -54,24 +73,19 @@ class Digest:
         if entry.record is None:
             return
         row = embeddable(_row(entry, number))
-        if self._table_bytes < _TABLE_BYTES:
-            self._rows[number] = row
-            self._table_bytes += len(row)
-        if priority > self._dropped and len(detail := embeddable(self._detail(entry))) < _DETAIL_BYTES:
-            heapq.heappush(self._sample, (priority, number, row, detail))
-            self._detail_bytes += len(detail)
-            while len(self._sample) > _MAX_DETAILS or self._detail_bytes > _DETAIL_BYTES:
-                self._dropped, _, _, detail = heapq.heappop(self._sample)
-                self._detail_bytes -= len(detail)
+        if priority > self._table.bar:
+            self._table.add(priority, number, row)
+        if priority > self._details.bar:
+            self._details.add(priority, number, row, embeddable(self._detail(entry)))
 
     def to_json(self, about: dict[str, Any]) -> bytes:
-        rows = self._rows | {number: row for _, number, row, _ in self._sample}
+        rows = self._table.by_number(0) | self._details.by_number(0)
         return embeddable(
             {
                 "about": orjson.Fragment(embeddable(about)),
                 "findings": list(map(orjson.Fragment, self._findings)),
-                "rows": [orjson.Fragment(rows[number]) for number in sorted(rows)],
-                "details": {str(number): orjson.Fragment(detail) for _, number, _, detail in self._sample},
+                "rows": [rows[number] for number in sorted(rows)],
+                "details": {str(number): detail for number, detail in self._details.by_number(1).items()},
             }
         )
 

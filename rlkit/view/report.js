@@ -11,8 +11,10 @@ const visible = (text) =>
   text.replace(/[\0-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]/g, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
 const number = (value) =>
   value === null || value === undefined ? "–"
-  : Math.abs(value) >= 100 && Math.abs(value) < 1e12 ? Math.round(value).toLocaleString("en")
-  : String(Number(value.toPrecision(3)));
+  : Math.abs(value) >= 1e5 && Math.abs(value) < 1e12 ? Math.round(value).toLocaleString("en")
+  : Math.abs(value) >= 1000 && Math.abs(value) < 1e5 ? value.toLocaleString("en")
+  : String(Number(value.toPrecision(6)));
+const percent = (share) => (share > 0.99 && share < 1 ? ">99%" : share > 0 && share < 0.01 ? "<1%" : `${Math.round(100 * share)}%`);
 const place = ({ file, line }) => (line === null ? file : `${file}:${line}`);
 
 function make(tag, properties, ...children) {
@@ -26,9 +28,9 @@ function drawTotals() {
   byId("inputs").textContent = visible(about.inputs);
   const totals = {
     groups: s.groups, episodes: s.episodes, "mean reward": s.reward?.mean,
-    "give no gradient": s.groups ? `${Math.round(100 * s.share_without_gradient)}%` : null,
+    "give no gradient": s.groups ? percent(s.share_without_gradient) : null,
     "sampled tokens": s.sampled_tokens, "trained tokens": s.trained_tokens, "trained twice": s.repeated_tokens,
-    "rollout errors": about.rollout_errors, "skipped records": about.skipped,
+    "cut turns": s.cut_turns, "rollout errors": about.rollout_errors, "skipped records": about.skipped,
   };
   for (const [name, value] of Object.entries(totals)) {
     byId("totals").append(make("div", {}, make("dt", {}, name), make("dd", {}, typeof value === "string" ? value : number(value))));
@@ -36,8 +38,8 @@ function drawTotals() {
   const sampled = Object.keys(details).length;
   byId("coverage").textContent =
     `Statistics and plots cover all ${number(s.groups)} groups that load. ` +
-    (rows.length < s.groups ? `The table lists ${number(rows.length)} of them. ` : "") +
-    (sampled < s.groups ? `Conversations cover a sample of ${number(sampled)}, which favours groups with findings.` : "");
+    (rows.length < s.groups ? `The table lists a sample of ${number(rows.length)}. ` : "") +
+    (sampled < s.groups ? `Conversations cover a sample of ${number(sampled)}. Sampling favours groups with findings.` : "");
   byId("sampled").parentElement.hidden = sampled === s.groups;
 }
 

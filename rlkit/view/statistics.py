@@ -56,6 +56,7 @@ class Statistics:
         if sketch is None:
             breaks = [run.start for run in split_at_breaks(member)[1:]]
             counts["trained_tokens"] += trained_tokens(member)
+            counts["cut_turns"] += sum(turn.ac.stop_reason == "length" for turn in turns)
             counts["prefix_breaks"] += len(breaks)
             counts["repeated_tokens"] += sum(repeated_positions(turns[t - 1], turns[t]) for t in breaks)
 
@@ -63,6 +64,7 @@ class Statistics:
         names = ("groups", "episodes", "turns", "sampled_tokens", "trained_tokens", "prefix_breaks", "repeated_tokens")
         tied, groups = self.counts["groups_without_gradient"], self.counts["groups"]
         return {name: self.counts.get(name) for name in names} | {
+            "cut_turns": self.counts.get("cut_turns"),
             "groups_without_gradient": tied,
             "share_without_gradient": tied / groups if groups else None,
             "reward": self.reward.summary(),

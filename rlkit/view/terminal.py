@@ -1,5 +1,6 @@
 """Statistics and conversations as `rich` renderables. Text from a record only ever enters through `_plain`."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import zip_longest
@@ -41,6 +42,8 @@ def _headlines(statistics: Statistics) -> Iterator[tuple[str, Text]]:
         twice = f", so {counts['repeated_tokens']:,} tokens are trained twice" if counts["prefix_breaks"] else ""
         yield "prefix breaks", _plain(f"{counts['prefix_breaks']:,}{twice}")
     yield "stop reasons", _kinds(statistics.stop_reasons)
+    if counts["cut_turns"]:
+        yield "cut turns", _plain(f"{counts['cut_turns']:,} reached their token limit")
     yield "rollout errors", _kinds(statistics.rollout_errors)
 
 
@@ -53,7 +56,7 @@ def _distributions(statistics: Statistics) -> Table:
             table.add_row(Text(heading, "dim"))
         for name, values in rows.items():
             if summary := values.summary():
-                numbers = (_number(summary[column]) for column in _COLUMNS)
+                numbers = (_number(summary[column], _digits(values)) for column in _COLUMNS)
                 table.add_row(_plain(f"  {_short(name, 24)}"), *numbers, Text(_sparkline(values), "cyan"))
     return table
 
@@ -177,12 +180,19 @@ def _sparkline(values: Distribution) -> str:
 
 
 def _tied_share(statistics: Statistics) -> str:
-    return f"{statistics.counts['groups_without_gradient'] / max(1, statistics.counts['groups']):.0%}"
+    share = statistics.counts["groups_without_gradient"] / max(1, statistics.counts["groups"])
+    return ">99%" if 0.99 < share < 1 else "<1%" if 0 < share < 0.01 else f"{share:.0%}"
 
 
 def _short(text: str, most: int = 40) -> str:
     return text if len(text) <= most else f"{text[: most - 1]}…"
 
 
-def _number(value: Any) -> str:
-    return "-" if value is None else f"{value:,.0f}" if 100 <= abs(value) < 1e12 else f"{value:.3g}"
+def _number(value: Any, digits: int = 6) -> str:
+    return "-" if value is None else f"{value:,.0f}" if 10**digits <= abs(value) < 1e12 else f"{value:,.{digits}g}"
+
+
+def _digits(values: Distribution) -> int:
+    """Three significant digits of the spread, however far from zero it lies."""
+    spread = values.high - values.low
+    return 6 if not spread else 3 + min(9, int(math.log10(max(1, max(-values.low, values.high) / spread))))

@@ -74,6 +74,15 @@ def test_a_block_renews_then_acks_or_releases(queue):
     assert queue.stats().acked == 1
 
 
+def test_a_block_renews_an_old_lease_at_once(queue):
+    queue.put(named("a"))
+    lease = queue.get(lease_seconds=3)
+    time.sleep(2.2)
+    with lease:
+        time.sleep(1)
+    assert queue.stats().acked == 1
+
+
 def test_a_full_queue_waits_or_refuses(queue):
     queue.put(named(*"abcdef"))
     with pytest.raises(exchange.QueueFullError):

@@ -82,6 +82,9 @@ def test_a_lease_whose_reply_was_lost_can_be_asked_for_again(http):
     http.post("groups", content=rlkit.encode([group(), group()]))
     first, again, other = (http.post("leases", headers={"Idempotency-Key": key}).json() for key in "aab")
     assert first == again and first["groups"] != other["groups"] != []
+    http.post(f"leases/{first['lease_id']}/release")
+    assert http.post("leases", headers={"Idempotency-Key": "a"}).json()["groups"] == first["groups"]
+    assert http.post(f"leases/{first['lease_id']}/ack").status_code == 410
 
 
 def test_a_consumer_that_hung_up_is_given_nothing(http):

@@ -55,3 +55,16 @@ def test_redis_does_too_and_warns_if_it_is_not_durable(tmp_path, caplog):
     with redis_server(tmp_path, durable=False) as server:
         assert forgets_an_id(server.url)
     assert "set appendonly yes, appendfsync always" in caplog.text
+
+
+def test_a_redis_at_its_maxmemory_can_be_drained(tmp_path):
+    with redis_server(tmp_path) as server, exchange.connect(f"{server.url}?decode_responses=True") as queue:
+        queue.put([group(policy_version=1)] * 2500 + [group()])
+        pytest.importorskip("redis").Redis.from_url(server.url).config_set("maxmemory", 1)
+        with pytest.raises(exchange.QueueFullError):
+            queue.put([group()])
+        with queue.get(min_policy_version=2) as lease:
+            lease.extend()
+        assert (queue.stats().retired, queue.stats().acked) == (2500, 1)
+        with pytest.raises(rlkit.ConfigurationError):
+            exchange.connect(f"{server.url}?nonsense=1")

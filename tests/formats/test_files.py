@@ -72,3 +72,10 @@ def test_processes_that_append_together_do_not_interleave(tmp_path, name):
     writers = [subprocess.Popen([sys.executable, "-c", code, tmp_path / name, str(w)], cwd=ROOT) for w in range(3)]
     assert [writer.wait() for writer in writers] == [0, 0, 0]
     assert len({each.group_id for each in rlkit.read_groups(tmp_path / name)}) == 75
+
+
+@pytest.mark.parametrize("suffix", ["", ".gz"])
+def test_an_array_cannot_be_appended_to_whatever_its_name(tmp_path, suffix):
+    rlkit.write_groups(array := tmp_path / f"a.json{suffix}", [group()])
+    with pytest.raises(rlkit.DataValidationError, match="can't append"):
+        rlkit.write_groups(array.rename(tmp_path / f"a.jsonl{suffix}"), [group()], append=True)

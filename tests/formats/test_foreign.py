@@ -79,8 +79,10 @@ def test_a_grouping_is_supplied_and_never_invented(tmp_path):
     assert [(f.code, f.line) for f in errors(lines(*rows), group_size=3)] == [("group-length", 4)]
     assert {f.path for f in errors(lines(*rows), group_by="nothing")} == {"$.nothing"}
 
-    (path := tmp_path / "torn").write_bytes(b"starting\n" + lines(rows[0]) + b'{"response\n' + lines(*rows[2:]))
-    assert [group.get_total_rewards() for group in rlkit.read_groups(path, "skip", group_size=2)] == [[2, 3]]
+    for line, expected in [(b"INFO\n", 3), (b'{"response\n', 1), (b'{"loss": 1}\n', 1), (b"9% " + lines(rows[0]), 1)]:
+        (path := tmp_path / "noisy").write_bytes(lines(*rows[:2]) + line + lines(*rows))
+        loaded = [group.get_total_rewards() for group in rlkit.read_groups(path, "skip", group_size=2)]
+        assert loaded == [[0, 1], [0, 1], [2, 3]][:expected]
     with pytest.raises(rlkit.ConfigurationError, match="other tools"):
         rlkit.validate(REAL_DUMP, reward=1)
 
@@ -97,8 +99,7 @@ def test_atif(shared):
     ]
 
 
-def test_a_harbor_job_is_grouped_by_task_and_a_trial_is_one_member(tmp_path):
-    job = shutil.copytree(SAMPLES / "harbor", tmp_path / "job")
+def test_a_harbor_job_is_grouped_by_task_and_a_trial_is_one_member(job):
     shutil.copy(job / "a2/agent/trajectory.json", job / "a1/agent/trajectory.cont-1.json")
     a, b = rlkit.read_groups(job)
     assert (a.get_total_rewards(), b.get_total_rewards(), b.metadata) == ([1, 0], [0.5, 0], {"task_name": "b"})
@@ -181,8 +182,77 @@ def test_want_of_token_ids_is_said_once(shared, cli, tmp_path, caplog, name):
     done = cli("convert", path, "-o", tmp_path / "out.jsonl")
     assert (done.status, done.err.count("no tokens"), list(tmp_path.iterdir())) == (1, 1, [])
     assert list(rlkit.read_groups(path, "skip")) == [] and len(caplog.records) == 1
+    assert cli("convert", path, "--skip-invalid", "-o", tmp_path / "out.jsonl").status == 1
+    assert "user: " in cli("show", path, "--reward", 0).out
 
 
 def test_converted_groups_read_back_equal(cli, tmp_path):
     assert cli("convert", SAMPLES, "-o", tmp_path / "all.parquet").status == 0
     assert list(rlkit.read_groups(tmp_path / "all.parquet")) == list(rlkit.read_groups(SAMPLES))
+
+
+@pytest.fixture
+def job(tmp_path):
+    return shutil.copytree(SAMPLES / "harbor", tmp_path / "job")
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def totals_in(path, **options):
+    return [group.get_total_rewards() for group in rlkit.read_groups(path, "skip", **options)]
+
+
+@pytest.mark.parametrize("options", [{}, {"reward": "reward"}])
+def test_a_trial_whose_reward_measures_nothing_is_a_rollout_error(job, options):
+    raised = {"exception_type": "ApiRateLimitError", "exception_message": "429"}
+    edit(job / "a2/result.json", reward_valid=False, exception_info=raised)
+    edit(job / "b2/result.json", verifier_result=None, exception_info=raised)
+    shutil.rmtree(job / "b2/agent")
+    groups = list(rlkit.read_groups(job, **options))
+    assert [group.get_total_rewards() for group in groups] == [[1], [0.5]]
+    assert [group.rollout_errors for group in groups] == [[rlkit.RolloutError("ApiRateLimitError", "429")]] * 2
+
+
+@pytest.mark.parametrize("size", [0, 50])
+def test_a_trial_whose_trajectory_is_torn_costs_its_group(job, size):
+    path = job / "a2/agent/trajectory.json"
+    path.write_bytes(path.read_bytes()[:size])
+    assert totals_in(job) == [[0.5, 0]] and not rlkit.validate(job).valid
+
+
+def test_the_files_of_a_trial(job):
+    assert list(rlkit.read_groups([job, job / "b1/../a1/agent/trajectory.json"])) == list(rlkit.read_groups(job))
+    edit(job / "a1/agent/trajectory.json", continued_trajectory_ref="trajectory.cont-1.json")
+    assert list(rlkit.validate(job).counts) == ["unfinished"]
+    shutil.copy(job / "a2/agent/trajectory.json", job / "a1/agent/trajectory.cont-1.json")
+    assert list(rlkit.validate(job).counts) == ["prefix-break"]
+    assert totals_in(job, group_size=2) == [[1, 0], [0.5, 0]]
+    assert totals_in(job, group_by="agent.name") == [[1, 0, 0.5, 0]]
+
+    shutil.copytree(job / "b2/agent", job / "b1/steps/build/agent")
+    shutil.move(job / "b1/agent", job / "b1/steps/setup/agent")
+    edit(job / "b1/result.json", step_results=[{"step_name": "setup"}, {"step_name": "build"}])
+    assert [turn.ac.tokens[0] for turn in list(rlkit.read_groups(job))[1].trajectories_G[0].transitions] == [11, 13]
+
+
+def test_a_bad_or_repeated_episode_finds_its_group(tmp_path):
+    rows = rows_of(SAMPLES / "traces.jsonl")
+    assert codes(lines(*rows, rows[0])) == ["duplicate-group"]
+    rows[0]["run"]["work"]["policy"]["start"] = -1
+    (path := tmp_path / "traces.jsonl").write_bytes(lines(*rows))
+    assert [group.group_id for group in rlkit.read_groups(path, "skip")] == ["second"]
+
+
+def test_a_supplied_reward_replaces_no_score():
+    row = trace()
+    row["traces"][0]["rewards"]["format"] = None
+    assert codes(row, reward=0) == ["reward-value"]
+    assert rlkit.decode(lines(row), reward="correct")[0].get_total_rewards() == [1.0]
+
+
+def test_a_rollout_without_tokens_among_others_is_an_error():
+    bare = nemo(1, 0) | {"response": {"output": []}}
+    assert [(f.code, f.line) for f in errors(lines(bare, nemo(0, 0), nemo(0, 1, 1.0)))] == [("schema", 1)]
+    assert [f.path for f in errors(with_node(token_ids=[], mask=[], logprobs=[]))] == [f"{NODE}.token_ids"]

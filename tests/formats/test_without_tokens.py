@@ -39,14 +39,21 @@ def test_verl():
     assert found(lines(*rows[:2]), group_size=2) == [("mixed-prompts", 2, "$")]
     assert found(lines(*(verl("a", i % 2, uid=f"p{i // 2}_{i}_0") for i in range(3)))) == [("single-member", 3, "$")]
     assert found(lines(verl("a", 0, "word " * 32), verl("a", 1, "word " * 32))) == [("duplicate-samples", 1, "$")]
+    sessions = [verl("a", 0, uid="p_0_0"), verl("a, then", 1, uid="p_0_1"), verl("a", 1, uid="p_1_0")]
+    assert found(lines(*sessions, sessions[2])) == [("duplicate-group", 4, "$"), ("constant-rewards", 1, "$")]
 
 
 def test_trl(tmp_path):
     pa, pq = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
-    table = {"step": [1] * 6, "prompt": list("aabbcc"), "completion": list("uvwxyz"), "advantage": [0.0] * 6}
+    table = {
+        "step": [1] * 6,
+        "prompt": list("aabbcc"),
+        "completion": list("uvwxyz"),
+        "advantage": [1.0, -1, 0, 0, 1, -1],
+    }
     table |= {"right": [1.0, 0.0, 1.0, 0.0, 1.0, math.nan], "tidy": [math.nan, 0.0, 0.0, 1.0, 0.0, math.nan]}
     pq.write_table(pa.table(table), path := tmp_path / "completions_00001.parquet")
     assert found(path.read_bytes()) == [("constant-rewards", 3, "$"), ("reward-value", 6, "$")]
-    assert found(path.read_bytes(), reward="right") == [("reward-value", 6, "$.right")]
+    assert found(path.read_bytes(), reward="right") == [("constant-rewards", 3, "$"), ("reward-value", 6, "$.right")]
     with pytest.raises(rlkit.DataValidationError, match="no tokens"):
         next(rlkit.read_groups(path))

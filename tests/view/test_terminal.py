@@ -58,7 +58,7 @@ def test_splits_and_bad_records(cli, tmp_path):
         assert done.status == 0 and "skipped 1 bad record" in done.err
     bad = cli("show", path, "--line", 1)
     assert bad.status == 1 and "error schema" in bad.out
-    assert [cli("show", path, *flags).status for flags in (["--line=9"], ["--group=x"], ["--member=2"])] == [2, 2, 2]
+    assert [cli("show", path, *flags).status for flags in (["--line=9"], ["--group=x"], ["--member=2"])] == [2, 1, 2]
 
 
 def test_other_formats(cli, tmp_path):
@@ -94,3 +94,9 @@ def test_hostile_text_stays_text(cli, hostile):
         assert done.status == 0 and "</script>" in done.out
         assert (done.out + done.err).replace("\n", "").isprintable()
     assert r"[bold]\x1b[2J" in cli("show", *hostile).out
+
+
+def test_rounding_hides_no_difference(cli, tmp_path):
+    rlkit.write_groups(path := tmp_path / "dump.jsonl", [group((100.1, 100.4))] + [group((100.2, 100.2))] * 300)
+    assert "rewards 100.1, 100.4" in cli("show", path).out
+    assert all(text in cli("stats", path).out for text in ("(>99%)", "100.1", "100.4"))

@@ -1,7 +1,6 @@
 """The routes. Each reads its request, makes one call to the store in a worker thread, and replies."""
 
 import uuid
-from contextlib import suppress
 from typing import Annotated, Any
 
 from anyio import from_thread
@@ -53,17 +52,18 @@ async def get(request: Request, name: Name, idempotency_key: Key = None) -> Resp
     demand = Demand(asked.max_groups, asked.min_groups, asked.lease_seconds, asked.min_policy_version)
     key = id_from(idempotency_key) if idempotency_key else uuid.uuid4().hex
 
-    def attempt() -> list[bytes]:
+    def attempt() -> tuple[str, list[bytes]]:
         if asked.wait and from_thread.run(request.is_disconnected):
-            return []
-        if lines := _store(request).lease(name, key, demand)[1]:
-            return lines
+            return "", []
+        if (leased := _store(request).lease(name, key, demand))[1]:
+            return leased
         raise NothingYet
 
-    lines: list[bytes] = []
-    with suppress(NothingYet):
-        lines = await Patience("the store", 0, asked.wait).run_async(attempt)
-    return await run_sync(lambda: groups_reply(lines, media_type, asked.compact, lease_id=key if lines else None))
+    try:
+        lease_id, lines = await Patience("the store", 0, asked.wait).run_async(attempt)
+    except NothingYet:
+        lease_id, lines = "", []
+    return await run_sync(lambda: groups_reply(lines, media_type, asked.compact, lease_id=lease_id or None))
 
 
 @queues.post("/leases/{id}/ack", responses=refusals(410))

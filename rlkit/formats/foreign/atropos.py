@@ -24,6 +24,8 @@ def _recognises(document: dict[str, Any]) -> bool:
 def _read(row: Row) -> list[Member]:
     required = [name for name in _READ if name in ("tokens", "masks") or row.get(name)]
     sizes = {name: len(row.take(to_array, name)) for name in required}
+    if isinstance(named := row.options.reward, str):
+        sizes[named] = len(row.take(to_array, *row.path(named)))
     if len(set(sizes.values())) > 1:
         found = ", ".join(f"{name} has {size}" for name, size in sizes.items())
         raise fault_at((), "group-length", f"{found} entries, expected one per member in each")
@@ -35,7 +37,6 @@ def _read(row: Row) -> list[Member]:
     members = [Member(place=row.at("tokens", g), group=group) for g in range(size)]
     for g, member in enumerate(members):
         with row.collecting():
-            named = row.options.reward
             member.reward = (
                 row.take(to_reward, *row.path(named), g) if isinstance(named, str) else row.reward("scores", g)
             )

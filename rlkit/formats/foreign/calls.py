@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from rlkit.formats.entries import Sketch
 from rlkit.formats.foreign.rows import Member, Row, to_array
 from rlkit.model.arrays import to_logprobs, to_tokens
 from rlkit.model.faults import Location, check_at
@@ -47,3 +48,16 @@ def read_calls(
 def _action(row: Row, where: Location, fields: Fields) -> TokensWithLogprobs:
     tokens, logprobs = row.take(to_tokens, *where, fields.tokens), row.optional(to_logprobs, *where, fields.logprobs)
     return check_at((*where, fields.logprobs), lambda values: TokensWithLogprobs(tokens, values), logprobs)
+
+
+def chat_sketch(events: list[Any]) -> Sketch:
+    """The text before the model first speaks, and the text from there on."""
+    lines: tuple[list[str], list[str]] = [], []
+    for event in (event for event in events if isinstance(event, dict)):
+        speaker, content = event.get("role") or event.get("source"), event.get("content") or event.get("message")
+        parts = (
+            [part.get("text") for part in content if isinstance(part, dict)] if isinstance(content, list) else [content]
+        )
+        if text := "".join(part for part in parts if isinstance(part, str)):
+            lines[bool(lines[1]) or speaker in ("assistant", "agent")].append(f"{speaker}: {text}")
+    return Sketch("\n".join(lines[0]) or None, "\n".join(lines[1]) or None)

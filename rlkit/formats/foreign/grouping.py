@@ -12,7 +12,6 @@ from pydantic import ValidationError
 
 from rlkit.formats.entries import Document, Entry, Junk, Options, Outline, Place, Problem, Unreadable, failure
 from rlkit.formats.foreign.rows import Format, Member, Row, TooManyProblems, to_object
-from rlkit.formats.sources import natural_order
 from rlkit.model.faults import Location, applying, brief, fault_at
 from rlkit.model.group import TrajectoryGroup
 from rlkit.model.prefixes import check_positions
@@ -20,9 +19,28 @@ from rlkit.model.prefixes import check_positions
 
 @dataclass
 class _Pending:
+    """A row, an episode or a group."""
+
     members: list[Member] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
     rows: list[Place] = field(default_factory=list)
+    identities: dict[Hashable, Place] = field(default_factory=dict)
+    key: Hashable = None
+    seats: int = 0
+
+    @property
+    def failed(self) -> bool:
+        return any(problem.severity == "error" for problem in self.problems)
+
+    def absorb(self, other: "_Pending") -> None:
+        for identity, place in other.identities.items():
+            if (first := self.identities.setdefault(identity, place)) is not place:
+                message = f"this rollout was already at {first.file}:{first.line}; did a resumed run repeat it?"
+                self.problems.append(Problem("duplicate-group", (), message, "warning", place))
+        self.members += other.members
+        self.problems += other.problems
+        self.rows += other.rows
+        self.seats += other.seats
 
 
 class Grouper:
@@ -30,81 +48,104 @@ class Grouper:
 
     def __init__(self, format: Format, options: Options) -> None:
         self.format, self.options, self.rules = format, options, options.rules._replace(pedantic=False)
-        self.pending: dict[Hashable, _Pending] = {}
+        self.episodes: dict[Hashable, _Pending] = {}
+        self.groups: dict[Hashable, _Pending] = {}
+        self.has_tokens = self.lost_count = False
 
     def add(self, item: Document | Unreadable, file: str, on_disk: bool) -> Iterator[Entry]:
-        size = self.options.group_size
-        if isinstance(item, Document):
-            row = Row(item.value, Place(file, item.line, item.element), self.options, on_disk)
-            members = self._members(row)
-        elif size and not isinstance(item, Junk):  # A torn row keeps its seat, or every later group would shift.
-            row = Row(None, Place(file, item.line), self.options, on_disk)
-            row.problems, members = [Problem(item.code, (), item.message, place=row.place)], [Member(place=row.place)]
+        if isinstance(item, Unreadable):
+            if self.options.group_size and not isinstance(item, Junk) and not self.lost_count:
+                self._lose_count(Problem(item.code, (), item.message, place=Place(file, item.line)))
+            else:
+                yield failure(file, item)
+            return
+        row = Row(item.value, Place(file, item.line, item.element), self.options, on_disk)
+        read = self._read(row)
+        if self.options.group_size and row.failed and not self.lost_count and not self._recognises(row.value):
+            self._lose_count(row.problems[0])
+        elif row.episode is None:
+            yield from self._seat(read)
         else:
-            yield failure(file, item)
-            return
-        key = None if size else members[0].key
-        alone = self.format.row_is_group and not self.options.group_by
-        if not size and (alone or (key is None and row.failed)):
-            yield self._entry(_Pending(members, row.problems, [row.place]))
-            return
-        group = self.pending.setdefault(key, _Pending())
-        group.members += members
-        group.problems += row.problems
-        group.rows.append(row.place)
-        if size and self._seats(group) >= size:
-            yield self._counted(self.pending.pop(key), size)
+            episode = self.episodes.setdefault(row.episode, _Pending(key=read.key))
+            read.members = [] if row.identity in episode.identities else read.members
+            episode.key = episode.key if read.key is None else read.key
+            episode.absorb(read)
 
     def finish(self) -> Iterator[Entry]:
-        for key in list(self.pending):
-            group = self.pending.pop(key)
-            if self.options.group_size:
-                yield self._counted(group, self.options.group_size)
-                continue
-            if key is None and len(group.rows) > 1:
-                message = f"{len(group.rows)} rollouts don't say which group they are in"
+        for episode in self.episodes.values():
+            yield from self._seat(self._joined(episode))
+        self.episodes.clear()
+        size = self.options.group_size
+        for key in list(self.groups):
+            group = self.groups.pop(key)
+            if size and not self.lost_count:
+                group.problems.append(_miscounted(group.seats, size))
+            elif key is None and not size and group.seats > 1:
+                message = f"{group.seats} rollouts don't say which group they are in"
                 group.problems.append(Problem("schema", (), f"{message}; give --group-by FIELD or --group-size N"))
             yield self._entry(group)
 
-    def _members(self, row: Row) -> list[Member]:
+    def _recognises(self, value: Any) -> bool:
+        return isinstance(value, dict) and self.format.recognises(value)
+
+    def _read(self, row: Row) -> _Pending:
         members: list[Member] = []
-        with applying(self.rules), suppress(TooManyProblems), row.collecting():
-            row.take(to_object)
-            members += self.format.read(row)
-            if (name := self.options.group_by) is not None:
-                values = [each.get(*each.path(name)) for each in (row, row.companion) if each]
-                if (value := next((value for value in values if value is not None), None)) is None:
-                    raise fault_at(row.path(name), "schema", f"there is no field {brief(name)} to group by")
-                for member in members:
-                    member.key = repr(value.tolist() if hasattr(value, "tolist") else value)
-        if self.options.group_by or self.options.group_size:
-            for member in members:  # The format's own ids and seats belong to its own groups.
+        with applying(self.rules), suppress(TooManyProblems):
+            with row.collecting():
+                row.take(to_object)
+                members += self.format.read(row)
+            if (name := self.options.group_by) is not None and isinstance(row.value, dict):
+                with row.collecting():
+                    _key_by(row, name)
+        self.has_tokens |= any(member.trajectory and member.sketch is None for member in members)
+        if self.options.group_by or self.options.group_size:  # The format's ids and seats belong to its own groups.
+            row.identity = row.identity if row.episode else None
+            for member in members:
                 member.index, member.group = None, member.group | {"group_id": None}
-        return members or [Member(place=row.place)]
+        identities = {} if row.identity is None else {row.identity: row.place}
+        seats = max(1, len(members)) if self.format.row_is_group else 1
+        return _Pending(members or [Member(place=row.place)], row.problems, [row.place], identities, row.key, seats)
 
-    def _seats(self, group: _Pending) -> int:
-        return len(group.members if self.format.row_is_group else group.rows)
+    def _joined(self, episode: _Pending) -> _Pending:
+        parts, episode.seats = sorted(episode.members, key=lambda part: part.part), 1
+        if self.format.join and not episode.failed:
+            holder = Row(None, parts[0].place, self.options, on_disk=False)
+            with applying(self.rules), holder.collecting():
+                episode.members = [self.format.join(parts)]
+            episode.problems += holder.problems
+        episode.problems, episode.identities = list(dict.fromkeys(episode.problems)), {}
+        episode.rows = [part.place for part in parts if part.part] or episode.rows
+        return episode
 
-    def _counted(self, group: _Pending, size: int) -> Entry:
-        if (seats := self._seats(group)) != size:
-            message = f"this group has {seats} rollouts, but --group-size is {size}; was the file cut short?"
-            group.problems.append(Problem("group-length", (), message))
-        return self._entry(group)
+    def _seat(self, rollout: _Pending) -> Iterator[Entry]:
+        size, alone = self.options.group_size, self.format.row_is_group and not self.options.group_by
+        if not size and (alone or (rollout.key is None and rollout.failed)):
+            yield self._entry(rollout)
+            return
+        group = self.groups.setdefault(None if size else rollout.key, _Pending())
+        group.absorb(rollout)
+        if size and group.seats >= size and not self.lost_count:
+            group.problems += [_miscounted(group.seats, size)] * (group.seats > size)
+            yield self._entry(self.groups.pop(None))
+
+    def _lose_count(self, problem: Problem) -> None:
+        """A line that may have been any number of rollouts would shift every later group, so none of them loads."""
+        self.lost_count, message = True, f"{problem.message} (from here on, --group-size can't tell the groups apart)"
+        rows = [problem.place] if problem.place else []
+        self.groups.setdefault(None, _Pending()).absorb(_Pending([], [problem._replace(message=message)], rows))
 
     def _entry(self, group: _Pending) -> Entry:
         file, line, element, _ = first = group.rows[0]
-        problems = group.problems + list(_repeats(group.members))
-        members = _joined([member for member in group.members if member.left_out is None])
+        members, problems = [member for member in group.members if member.left_out is None], group.problems
         if all(member.index is not None for member in members):
             members.sort(key=lambda member: member.index or 0)
         entry = Entry(file, line, None, problems, element, group.rows, lambda where: _locate(members, first, where))
         sketches = [member.sketch for member in members if member.sketch is not None]
-        if sketches and not any(member.trajectory and member.sketch is None for member in members):
+        if sketches and not self.has_tokens:
             entry.outline = Outline(self.format.advice, sketches)
         elif sketches:
             place = next(member.place for member in members if member.sketch is not None)
-            message = "this rollout has no token ids, but others of its group have; did it fail before its first call?"
-            problems.append(Problem("schema", (), message, place=place))
+            problems.append(Problem("schema", (), f"this rollout has no token ids; {self.format.advice}", place=place))
         if not entry.failed:
             try:
                 with applying(self.rules):
@@ -112,6 +153,20 @@ class Grouper:
             except ValidationError as error:
                 problems += [Problem(detail["type"], detail["loc"], detail["msg"]) for detail in error.errors()]
         return entry
+
+
+def _key_by(row: Row, name: str) -> None:
+    values = [each.get(*each.path(name)) for each in (row, row.companion) if each]
+    value = next((value for value in values if value is not None), None)
+    row.key = None if value is None else repr(value.tolist() if hasattr(value, "tolist") else value)
+    if value is None and row.companion is not row:  # A result file's trajectory may have the field.
+        raise fault_at(row.path(name), "schema", f"there is no field {brief(name)} to group by")
+
+
+def _miscounted(seats: int, size: int) -> Problem:
+    return Problem(
+        "group-length", (), f"this group has {seats} rollouts, but --group-size is {size}; was it cut short?"
+    )
 
 
 def _group(members: list[Member], everyone: list[Member]) -> TrajectoryGroup:
@@ -135,37 +190,6 @@ def _group(members: list[Member], everyone: list[Member]) -> TrajectoryGroup:
     )
     check_positions(group.trajectories_G)
     return group
-
-
-def _joined(members: list[Member]) -> list[Member]:
-    """One member for each episode, with the turns of its parts in the order of their files' names."""
-    episodes: dict[Hashable, list[Member]] = {}
-    for member in members:
-        episodes.setdefault(member.episode or id(member), []).append(member)
-    return [_join(parts) if len(parts) > 1 else parts[0] for parts in episodes.values()]
-
-
-def _join(parts: list[Member]) -> Member:
-    if any(part.sketch is not None for part in parts):  # One part without tokens leaves the episode without them.
-        return next(part for part in parts if part.sketch is not None)
-    parts.sort(key=lambda part: natural_order(part.place.file.removesuffix(".json")))
-    turns = [turn for part in parts if part.trajectory for turn in part.trajectory.transitions]
-    first = parts[0]
-    first.turns = [place for part in parts for place in part.turns]
-    if turns:
-        first.finish([turn.replace(episode_done=False) for turn in turns], {})
-    return first
-
-
-def _repeats(members: list[Member]) -> Iterator[Problem]:
-    seen: dict[int, Place] = {}
-    for member in members:
-        if member.index is not None and (first := seen.setdefault(member.index, member.place)) is not member.place:
-            message = (
-                f"member {member.index} of this group was already on line {first.line}; did a resumed run repeat it?"
-            )
-            yield Problem("duplicate-group", (), message, "warning", member.place)
-            return
 
 
 def _locate(members: list[Member], group: Place, location: Location) -> Place:

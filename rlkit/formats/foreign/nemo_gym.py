@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from rlkit.formats.entries import Sketch
-from rlkit.formats.foreign.calls import Fields, read_calls
+from rlkit.formats.foreign.calls import Fields, chat_sketch, read_calls
 from rlkit.formats.foreign.rows import Format, Member, Row
 from rlkit.model.group import RolloutError
 from rlkit.model.values import to_count
@@ -12,24 +11,21 @@ _CALL = Fields((), "prompt_token_ids", "generation_token_ids", "generation_log_p
 
 
 def _recognises(document: dict[str, Any]) -> bool:
-    marks = ("responses_create_params", "_ng_task_index", "reward")
-    return (
-        isinstance(response := document.get("response"), dict)
-        and "output" in response
-        and any(map(document.__contains__, marks))
-    )
+    """Rows with `_ng_failure_class` fill a separate file of failures, which holds no groups."""
+    response, marks = document.get("response"), {"responses_create_params", "_ng_task_index", "reward"}
+    is_row = isinstance(response, dict) and "output" in response and not marks.isdisjoint(document)
+    return is_row and not document.get("_ng_failure_class")
 
 
 def _read(row: Row) -> list[Member]:
     member = Member(place=row.place)
     with row.collecting():
         if (task := row.optional(to_count, "_ng_task_index")) is not None:
-            member.key, member.group = task, {"metadata": {"_ng_task_index": task}}
-        member.index = row.optional(to_count, "_ng_rollout_index")
-    if row.get("mask_sample") is True:  # The infrastructure failed, so the reward measures nothing.
-        member.errors = [
-            RolloutError(str(row.get("failure_kind") or "mask_sample"), str(row.get("failure_reason") or ""))
-        ]
+            row.key, member.group = task, {"metadata": {"_ng_task_index": task}}
+        row.identity = member.index = row.optional(to_count, "_ng_rollout_index")
+    if row.get("mask_sample") is True or row.get("_ng_failure_class"):  # The reward measures nothing.
+        kind = row.get("failure_kind") or row.get("_ng_failure_class") or "mask_sample"
+        member.errors = [RolloutError(str(kind), str(row.get("failure_reason") or ""))]
         with row.collecting():
             member.left_out = row.rest()
         return [member]
@@ -43,7 +39,9 @@ def _read(row: Row) -> list[Member]:
                 turns[-1].ac.stop_reason = "length"
             member.finish(turns, logs | ({"later_output": after} if after else {}))
         elif len(after) == len(row.get("response", "output")):
-            member.outline(Sketch(), logs | {"output": after})
+            given = row.get("responses_create_params", "input")
+            opening = given if isinstance(given, list) else [{"role": "user", "content": given}]
+            member.outline(chat_sketch([*opening, *after]), logs | {"output": after})
     return [member]
 
 

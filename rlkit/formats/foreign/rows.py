@@ -34,12 +34,10 @@ class Member:
     """One rollout on its way into a group. If its row has an error, some fields stay as they start."""
 
     place: Place
-    key: Hashable = None
-    """What the members of a group have in common, or None if the row doesn't say."""
     index: int | None = None
     """Its seat in the group."""
-    episode: Hashable = None
-    """Members with one value here are parts of one episode."""
+    part: tuple[Any, ...] = ()
+    """Orders the parts of one episode."""
     trajectory: Trajectory | None = None
     turns: list[tuple[Place, Place]] = field(default_factory=list)
     """Where each turn's prompt and action came from."""
@@ -80,6 +78,12 @@ class Row:
     def __init__(self, value: Any, place: Place, options: Options, on_disk: bool) -> None:
         self.value, self.place, self.options, self.on_disk = value, place, options, on_disk
         self.problems: list[Problem] = []
+        self.key: Hashable = None
+        """What the rows of a group have in common. Set it first, so that a bad row still finds its group."""
+        self.identity: Hashable = None
+        """What no two rows of a group have in common."""
+        self.episode: Hashable = None
+        """Rows with one value here are parts of one episode, for the format's `join`."""
         self.companion: Row | None = None
         """A second document that describes the same rollout."""
 
@@ -94,6 +98,7 @@ class Row:
         """The value there, or None."""
         value = self.value
         for part in location:
+            value = value.tolist() if hasattr(value, "tolist") else value
             if isinstance(value, list) and isinstance(part, int) and part < len(value):
                 value = value[part]
             else:
@@ -152,6 +157,7 @@ class Format(NamedTuple):
     read: Callable[[Row], Sequence[Member]]
     advice: str
     """How to record tokens."""
+    join: Callable[[list[Member]], Member] | None = None
     row_is_group: bool = False
     across_files: bool = False
     """Whether a group's members lie in different files."""

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rlkit.errors import ConfigurationError
 from rlkit.formats.entries import Sketch
 from rlkit.formats.foreign.rows import Format, Member, Row, empty_turn
 from rlkit.formats.loading import load
@@ -17,7 +18,10 @@ def _recognises(document: dict[str, Any]) -> bool:
 
 
 def _read(row: Row) -> list[Member]:
-    member = Member(place=row.place, key=repr([row.get(name) for name in _GROUP]), sketch=Sketch())
+    if row.options.reward is not None:
+        raise ConfigurationError(f"--reward does not apply to {row.place.file}, whose rows have their own totals")
+    row.key, row.identity = repr([row.get(name) for name in _GROUP]), repr(row.get("traj_idx"))
+    member = Member(place=row.place, sketch=Sketch())
     summary, problems = load(row.value, RolloutSummary, row.options.rules)
     row.problems += [problem._replace(place=row.at(*problem.location)) for problem in problems]
     if summary is None:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rlkit.formats.entries import Sketch
+from rlkit.formats.foreign.calls import chat_sketch
 from rlkit.formats.foreign.rows import Format, Member, Row, no_reward, to_array, to_object
 from rlkit.model.arrays import LogprobArray, TokenArray, to_logprobs, to_tokens
 from rlkit.model.faults import Location, brief, check_at, fault_at
@@ -29,6 +29,10 @@ def _recognises(document: dict[str, Any]) -> bool:
 
 
 def _read(row: Row) -> list[Member]:
+    group_id, task = row.get("group", "id"), row.get("task", "key") or row.get("task", "hash")
+    by_task = row.get("env", "name") or row.get("env", "id"), task, row.get("run", "id"), row.get("run", "work", "step")
+    row.key = repr(group_id) if group_id else repr(by_task) if task else None
+    row.identity = repr(row.get("id")) if row.get("id") else None
     bare = "nodes" in row.value
     traces: list[Location] = [()] if bare else [("traces", i) for i in range(len(row.take(to_array, "traces")))]
     episode = {} if bare else row.rest(but=["traces"])
@@ -39,13 +43,10 @@ def _read(row: Row) -> list[Member]:
     if not bare and row.get("ok") is not True:
         members[0].errors += [error for error in _errors(row, ()) if error not in members[0].errors]
 
-    group_id, task = row.optional(to_text, "group", "id"), row.get("task", "key") or row.get("task", "hash")
+    group_id = row.optional(to_text, "group", "id")
     env = row.optional(to_text, "env", "name") or row.optional(to_text, "env", "id")
     version = row.optional(to_count, "run", "work", "policy", "start")
     for member in members:
-        member.key = (
-            group_id or (task and repr((env, task, row.get("run", "id"), row.get("run", "work", "step")))) or None
-        )
         member.group = {"group_id": group_id, "tags": [env] if env else [], "policy_version": version}
     return members
 
@@ -85,8 +86,8 @@ def _reward(row: Row, at: Location, scores: dict[str, Any]) -> float:
     if isinstance(given, str):
         return row.take(to_reward, *((*where, given, "score") if given in scores else (*at, *row.path(given))))
     if not scores or None in scores.values():
-        if given is None:
-            raise no_reward(where, "scoring did not run")
+        if given is None or any(scores.values()):  # A supplied number must not replace a real score.
+            raise no_reward(where, "scoring did not run, or not all of it")
         return to_reward(given)
     weights = {name: row.optional(to_reward, *where, name, "weight") for name in scores}
     parts = [row.take(to_reward, *where, name, "score") * (1.0 if w is None else w) for name, w in weights.items()]
@@ -137,8 +138,11 @@ def _is_abandoned(leaf: _Node, nodes: list[_Node]) -> bool:
 
 def _fill(member: Member, row: Row, at: Location, branch: list[_Node], logs: dict[str, Any]) -> None:
     if not any(len(node.ids) for node in branch):
-        member.outline(Sketch(), logs | {"nodes": [node.rest for node in branch]})
+        sketch = chat_sketch([node.rest.get("message") for node in branch])
+        member.outline(sketch, logs | {"nodes": [node.rest for node in branch]})
         return
+    if lost := [node for node in branch if node.rest.get("sampled") is True and not len(node.ids)]:
+        raise fault_at((*lost[0].at, "token_ids"), "schema", "this sampled message has no token ids, but others have")
     ids, mask = np.concatenate([node.ids for node in branch]), np.concatenate([node.mask for node in branch])
     values = [np.zeros(node.mask.sum()) if node.logprobs is None else node.logprobs for node in branch]
     turns, final_ob = split_at_mask(ids, mask, np.concatenate(values))

@@ -7,7 +7,7 @@ from rlkit.formats.entries import Sketch
 from rlkit.formats.foreign.rows import Format, Member, Row, numbers_in
 from rlkit.model.values import to_count, to_text
 
-_MEMBER_SUFFIX = re.compile(r"_\d+_\d+$")  # A uid is "{prompt}_{session}_{index}".
+_UID = re.compile(r"(?P<session>(?P<problem>.*)_[0-9]+)_(?P<index>[0-9]{1,9})")
 
 
 def _recognises(document: dict[str, Any]) -> bool:
@@ -15,9 +15,11 @@ def _recognises(document: dict[str, Any]) -> bool:
 
 
 def _read(row: Row) -> list[Member]:
-    uid = row.get("uid")
-    problem = _MEMBER_SUFFIX.sub("", uid) if isinstance(uid, str) else row.get("input")
-    member = Member(place=row.place, key=repr((row.get("step"), problem)), sketch=Sketch())
+    member, step, uid = Member(place=row.place, sketch=Sketch()), row.get("step"), row.get("uid")
+    match = _UID.fullmatch(uid) if isinstance(uid, str) else None
+    row.key = repr((step, match["problem"] if match else uid or row.get("input")))
+    if match:
+        row.episode, row.identity, member.part = repr((step, match["session"])), uid, (int(match["index"]),)
     with row.collecting():
         member.reward = row.reward("score")
         member.group = {"policy_version": row.optional(to_count, "step")}
@@ -27,6 +29,17 @@ def _read(row: Row) -> list[Member]:
     return [member]
 
 
+def _join(parts: list[Member]) -> Member:
+    """verl scores a session by its last output. The first has its prompt."""
+    first, last = parts[0], parts[-1]
+    last.sketch = Sketch(first.sketch and first.sketch.prompt, last.sketch and last.sketch.completion)
+    return last
+
+
 FORMAT = Format(
-    "verl", _recognises, _read, "verl dumps only text: pass each AgentLoopOutput to rlkit.trajectory_from_flat instead"
+    "verl",
+    _recognises,
+    _read,
+    "verl dumps only text: pass each AgentLoopOutput to rlkit.trajectory_from_flat instead",
+    join=_join,
 )
