@@ -146,6 +146,7 @@ function drawDetail(entry) {
   const row = rows.find((each) => each.entry === entry), own = findings.filter((each) => each.entry === entry);
   const detail = details[entry], where = row ?? own[0];
   if (!where) return;
+  const tokens = detail?.members.flatMap((member) => member.turns).reduce((sum, turn) => sum + turn.action.length, 0);
   const legend = [0, -1, -2, -3, -5].map((value) => shaded(make("span", { className: "swatch" }, String(value)), value));
   const missing = own.some((each) => each.severity === "error") || where.line === null
     ? "Nothing loads from here, so there is no conversation to show."
@@ -156,7 +157,7 @@ function drawDetail(entry) {
     !detail ? make("p", { className: "soft" }, missing) : [
       drawNotes(detail.notes),
       make("p", { className: "soft" }, "Sampled tokens are shaded by logprob: ", legend, ". Hover over one, or use Tab and the arrow keys, for its value."),
-      make("div", { className: "members scroll" }, detail.members.map(drawMember)),
+      make("div", { className: `members scroll${tokens > 10000 ? " long" : ""}` }, detail.members.map(drawMember)),
       make("p", { id: "readout", className: "text", ariaLive: "polite" }),
     ]));
 }

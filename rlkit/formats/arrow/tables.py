@@ -18,7 +18,7 @@ _TURN = f"{_MEMBER}.transitions.list.element"
 _ENCODINGS = {
     f"{_TURN}.ac.maybe_logprobs.list.element": "BYTE_STREAM_SPLIT",
     f"{_TURN}.ac.maybe_logprobs_f64.list.element": "BYTE_STREAM_SPLIT",
-    # Splitting the ids' bytes would be a little smaller, but DuckDB reads that only for floats.
+    # Parquet has allowed splitting the bytes of integers only since format 2.11, so ids use an older encoding.
     f"{_TURN}.ac.tokens.list.element": "DELTA_BINARY_PACKED",
     f"{_TURN}.ob.tokens.list.element": "DELTA_BINARY_PACKED",
     f"{_MEMBER}.final_ob.tokens.list.element": "DELTA_BINARY_PACKED",
