@@ -41,9 +41,11 @@ def shared() -> Path:
 
 
 @pytest.fixture
-def cli(capsys):
+def cli(capsys, monkeypatch):
     """Run the command line in this process."""
     from rlkit.cli.main import main
+
+    monkeypatch.setenv("COLUMNS", "100")
 
     def run(*arguments):
         try:

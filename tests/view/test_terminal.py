@@ -98,5 +98,5 @@ def test_hostile_text_stays_text(cli, hostile):
 
 def test_rounding_hides_no_difference(cli, tmp_path):
     rlkit.write_groups(path := tmp_path / "dump.jsonl", [group((100.1, 100.4))] + [group((100.2, 100.2))] * 300)
-    assert "rewards 100.1, 100.4" in cli("show", path).out
+    assert "rewards 100.1, 100.4" in " ".join(cli("show", path).out.split())
     assert all(text in cli("stats", path).out for text in ("(>99%)", "100.1", "100.4"))
