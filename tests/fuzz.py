@@ -74,6 +74,8 @@ def main(reader, folder):
         if reader in ROWS and reader != "records":
             extras = [{}, {}, {"reward": 1}, {"reward": "a.0"}, {"group_size": 2, "reward": 0}, {"group_by": "step"}]
             options = {"format": reader} | choose.choice(extras)
+            if reader == "cookbook-summaries":  # It refuses this argument, whatever the data.
+                options.pop("reward", None)
         path.write_bytes(data)
         try:
             rlkit.validate(path, **options)

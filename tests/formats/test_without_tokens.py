@@ -25,6 +25,8 @@ def test_summaries(shared):
     Draft202012Validator(rlkit.json_schema("rollout-summary")).validate(rows[0])
     with pytest.raises(rlkit.DataValidationError, match=r"no tokens.*rlkit\.cookbook\.record"):
         next(rlkit.read_groups(path))
+    with pytest.raises(rlkit.ConfigurationError, match="their own totals"):
+        rlkit.validate(path, reward=1)
 
     assert found(lines(rows[0], rows[0] | {"traj_idx": 1})) == [("constant-rewards", 1, "$")]
     assert found(lines(rows[0], rows[1] | {"final_reward": None})) == [("reward-value", 2, "$.final_reward")]
