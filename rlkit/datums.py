@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from rlkit.advantages import check_advantage
 from rlkit.errors import DataValidationError
+from rlkit.model.group import each_checked
 from rlkit.model.items import Piece
 from rlkit.model.observation import pieces_to_tinker
 from rlkit.model.protocols import FloatsLike, GroupLike, TrajectoryLike
@@ -41,7 +42,7 @@ def assemble_training_data(
 ) -> tuple[list[tinker.Datum], list[dict[str, int]]]:
     """`trajectory_to_data` for a batch, and each datum's `group_idx` and `traj_idx`."""
     data_D, metadata_D = [], []
-    for p, g, sequence in batch_sequences(trajectory_groups_P, advantages_P):
+    for p, g, sequence in batch_sequences(list(each_checked(trajectory_groups_P)), advantages_P):
         data_D.append(_to_datum(sequence, include_provenance, include_mask))
         metadata_D.append({"group_idx": p, "traj_idx": g})
     return data_D, metadata_D

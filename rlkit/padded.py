@@ -11,6 +11,7 @@ from rlkit.model.group import each_checked
 from rlkit.model.items import NO_TOKENS
 from rlkit.model.observation import items_of
 from rlkit.model.protocols import FloatsLike, GroupLike
+from rlkit.model.sequences import shared_items
 from rlkit.model.trajectory import Trajectory
 from rlkit.training import TrainingSequence, batch_sequences
 
@@ -74,5 +75,5 @@ def _text(row: TrainingSequence) -> NDArray[np.int64]:
 def _tail(trajectory: Trajectory, row: TrainingSequence) -> NDArray[np.int32]:
     """The text that `final_ob` adds, if this is the trajectory's last row and `final_ob` extends it."""
     last, final = trajectory.transitions[-1], items_of(trajectory.final_ob)
-    extends = final.shared_with_turn(items_of(last.ob), last.ac.tokens_np) == len(row.ids)
+    extends = shared_items(last, trajectory.final_ob) == len(row.ids)
     return final.array[len(row.ids) :] if row.actions[-1][0] is last and extends and not final.media else NO_TOKENS

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from rlkit.advantages import check_advantages
 from rlkit.errors import DataValidationError
-from rlkit.model.group import each_checked
+from rlkit.model.group import TrajectoryGroup
 from rlkit.model.items import Piece
 from rlkit.model.observation import items_of
-from rlkit.model.protocols import FloatsLike, GroupLike
+from rlkit.model.protocols import FloatsLike
 from rlkit.model.sequences import is_masked, item_count, split_at_breaks, turn_pieces
 from rlkit.model.trajectory import Trajectory
 from rlkit.model.turn import Transition
@@ -31,10 +31,10 @@ class TrainingSequence(NamedTuple):
 
 
 def batch_sequences(
-    groups_P: Iterable[GroupLike], advantages_P: Iterable[FloatsLike]
+    groups: list[TrajectoryGroup], advantages_P: Iterable[FloatsLike]
 ) -> Iterator[tuple[int, int, TrainingSequence]]:
-    """Every sequence of a batch, with the index of its group and of its member."""
-    groups, advantages = list(each_checked(groups_P)), list(advantages_P)
+    """Every sequence of these checked groups, with the index of its group and of its member."""
+    advantages = list(advantages_P)
     if len(groups) != len(advantages):
         raise DataValidationError(f"{len(advantages)} lists of advantages for {len(groups)} groups")
     for p, group in enumerate(groups):

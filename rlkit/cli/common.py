@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, cast, get_args
 
-from rlkit.errors import ConfigurationError
+from rlkit.errors import ConfigurationError, printable
 from rlkit.formats.entries import MAX_RECORD_BYTES, FormatName, Options, ReadOptions
 from rlkit.formats.scanning import Scanner
 from rlkit.formats.sources import files_under
@@ -84,6 +84,10 @@ def print_rich(renderables: Iterable[Any]) -> None:
         for renderable in renderables:
             console.print(renderable)
     print("\n".join(line.rstrip(" ") for line in captured.get().removesuffix("\n").split("\n")))
+
+
+def report_written(groups: int, output: str, size: int) -> None:
+    print(f"wrote {plural(groups, 'group')} to {printable(output)} ({plural(size, 'byte')})", file=sys.stderr)
 
 
 def report_skipped(skipped: int, loaded: int) -> int:

@@ -5,8 +5,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Iterator
 
-from rlkit.cli.common import add_input_arguments, plural, refuse_overwriting, scanner_for
-from rlkit.errors import DataValidationError, printable
+from rlkit.cli.common import add_input_arguments, refuse_overwriting, report_written, scanner_for
+from rlkit.errors import DataValidationError
 from rlkit.formats.entries import Entry
 from rlkit.formats.reading import groups_of
 from rlkit.formats.writing import encode, write_groups
@@ -49,6 +49,5 @@ def run(options: Namespace) -> int:
         return 0
     refuse_overwriting(options.files, options.output)
     write_groups(options.output, groups(), compact=not options.plain)
-    size = plural(os.path.getsize(options.output), "byte")
-    print(f"wrote {plural(count, 'group')} to {printable(options.output)} ({size})", file=sys.stderr)
+    report_written(count, options.output, os.path.getsize(options.output))
     return 0

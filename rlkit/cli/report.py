@@ -5,8 +5,15 @@ from argparse import ArgumentParser, Namespace
 from contextlib import nullcontext
 from pathlib import Path
 
-from rlkit.cli.common import add_input_arguments, add_tokenizer, plural, refuse_overwriting, report_skipped, scanner_for
-from rlkit.errors import printable, require
+from rlkit.cli.common import (
+    add_input_arguments,
+    add_tokenizer,
+    refuse_overwriting,
+    report_skipped,
+    report_written,
+    scanner_for,
+)
+from rlkit.errors import require
 from rlkit.formats.files import replacing
 from rlkit.view.vocabulary import Vocabulary
 
@@ -28,7 +35,5 @@ def run(options: Namespace) -> int:
         page, survey = build_page(scanner_for(options), options.files, Vocabulary(options.tokenizer))
         stream.write(page)
     groups = survey.overall.counts["groups"]
-    print(
-        f"wrote {plural(groups, 'group')} to {printable(options.output)} ({plural(len(page), 'byte')})", file=sys.stderr
-    )
+    report_written(groups, options.output, len(page))
     return report_skipped(survey.skipped, groups)

@@ -47,9 +47,11 @@ def _up_to_the_line(options: Namespace) -> Iterator[Entry]:
     """Several groups can start on one line, in a JSON array or in several files."""
     met = False
     for entry in scanner_for(options).paths(options.files):
-        if met and not _is_wanted(entry, options) and entry.file in options.files[-1:]:
-            return
-        met = met or (_is_wanted(entry, options) and entry.file in options.files[-1:])
+        if entry.file == options.files[-1]:
+            if _is_wanted(entry, options):
+                met = True
+            elif met:
+                return
         yield entry
 
 

@@ -1,7 +1,7 @@
 """What passes between the stages of reading: documents, problems, entries and the caller's options."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self, TypedDict, get_args
 
@@ -119,6 +119,10 @@ def warning(code: str, location: Location, message: str) -> Problem:
     return Problem(code, location, message, "warning")
 
 
+def has_error(problems: Iterable[Problem]) -> bool:
+    return any(problem.severity == "error" for problem in problems)
+
+
 class Sketch(NamedTuple):
     """What a dump without tokens does say about one member."""
 
@@ -156,7 +160,7 @@ class Entry:
 
     @property
     def failed(self) -> bool:
-        return any(problem.severity == "error" for problem in self.problems)
+        return has_error(self.problems)
 
     @property
     def skipped(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from rlkit.formats.entries import Problem, warning
+from rlkit.formats.entries import Problem, has_error, warning
 from rlkit.model.base import Record
 from rlkit.model.chunks import ImageDimensions, chunk_class
 from rlkit.model.faults import Location, Rules, applying, brief
@@ -49,7 +49,7 @@ def load(document: Any, model: type[Record], rules: Rules) -> tuple[Any, list[Pr
             return None, [stranger]
         for cause, problem in _sort_out(document, model, details):
             problems.setdefault(cause, problem)
-        if any(problem.severity == "error" for problem in problems.values()):
+        if has_error(problems.values()):
             return None, list(problems.values())
         rules = rules._replace(pedantic=False)  # With the unknown fields gone too, the next pass is the last.
 

@@ -1,7 +1,7 @@
 """How turns merge into training sequences, and which of their tokens are trained."""
 
 from rlkit.model.items import Piece
-from rlkit.model.observation import items_of
+from rlkit.model.observation import ModelInput, items_of
 from rlkit.model.trajectory import Trajectory
 from rlkit.model.turn import PARSE_ERROR_MASKED_METRIC_KEY, Transition
 from rlkit.model.values import to_metrics
@@ -10,18 +10,20 @@ from rlkit.model.values import to_metrics
 def split_at_breaks(trajectory: Trajectory) -> list[range]:
     """The runs of turns in which each observation extends the turn before. Each run is one sequence."""
     turns = trajectory.transitions
-    starts = [t for t in range(len(turns)) if t == 0 or shared_items(turns[t - 1], turns[t]) < item_count(turns[t - 1])]
+    starts = [
+        t for t in range(len(turns)) if t == 0 or shared_items(turns[t - 1], turns[t].ob) < item_count(turns[t - 1])
+    ]
     return [range(start, stop) for start, stop in zip(starts, [*starts[1:], len(turns)], strict=False)]
 
 
-def shared_items(before: Transition, turn: Transition) -> int:
-    """How many leading items of `turn`'s observation repeat the turn before."""
-    return items_of(turn.ob).shared_with_turn(items_of(before.ob), before.ac.tokens_np)
+def shared_items(before: Transition, ob: ModelInput) -> int:
+    """How many leading items of an observation repeat the turn before it."""
+    return items_of(ob).shared_with_turn(items_of(before.ob), before.ac.tokens_np)
 
 
 def repeated_positions(before: Transition, turn: Transition) -> int:
     """`shared_items` in positions. At a prefix break, these go through the model a second time."""
-    return items_of(turn.ob).head(shared_items(before, turn)).known_positions()
+    return items_of(turn.ob).head(shared_items(before, turn.ob)).known_positions()
 
 
 def item_count(turn: Transition) -> int:

@@ -102,7 +102,7 @@ class Narrator(NamedTuple):
 
     def _turn(self, member: Trajectory, t: int) -> Turn:
         turn, before = member.transitions[t], member.transitions[t - 1] if t else None
-        shared = shared_items(before, turn) if before else 0
+        shared = shared_items(before, turn.ob) if before else 0
         return Turn(
             prefix_break=self._break(before, turn, shared) if before and shared < item_count(before) else None,
             prompt=self._text(items_of(turn.ob), shared),
@@ -114,8 +114,8 @@ class Narrator(NamedTuple):
         )
 
     def _final_ob(self, member: Trajectory) -> str:
-        items, last = items_of(member.final_ob), member.transitions[-1:]
-        return self._text(items, items.shared_with_turn(items_of(last[0].ob), last[0].ac.tokens_np) if last else 0)
+        shared = shared_items(member.transitions[-1], member.final_ob) if member.transitions else 0
+        return self._text(items_of(member.final_ob), shared)
 
     def _break(self, before: Transition, turn: Transition, shared: int) -> Break:
         start = max(0, shared - _BEFORE_BREAK)

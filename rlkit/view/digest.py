@@ -70,7 +70,7 @@ class Digest:
                 priority = max(priority, 1 + 1 / rank)  # The first few of every code come before anything else.
                 finding = asdict(entry.finding(problem)) | {"entry": number, "location": problem.location[:4]}
                 self._findings.append(embeddable(finding))
-        if entry.record is None:
+        if entry.record is None or priority <= min(self._table.bar, self._details.bar):
             return
         row = embeddable(_row(entry, number))
         if priority > self._table.bar:

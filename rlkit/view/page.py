@@ -2,22 +2,29 @@
 
 import base64
 import hashlib
+from collections import defaultdict
 from importlib.resources import files
 from string import Template
 
 from rlkit.formats.scanning import Scanner
+from rlkit.model.group import totals_of
 from rlkit.validation.report import Report, inspect
 from rlkit.view.digest import Digest
+from rlkit.view.distribution import Distribution
 from rlkit.view.plots import figures
 from rlkit.view.statistics import Survey
 from rlkit.view.vocabulary import Vocabulary
 
 
 def build_page(scanner: Scanner, paths: list[str], vocabulary: Vocabulary) -> tuple[bytes, Survey]:
-    survey, digest, report = Survey("policy_version"), Digest(vocabulary), Report()
+    survey, digest, report = Survey(), Digest(vocabulary), Report()
+    rewards_by_version: dict[int, Distribution] = defaultdict(Distribution)
     for entry in inspect(scanner, scanner.paths(paths), report):
         survey.add(entry)
         digest.add(entry)
+        if entry.record is not None and entry.record.policy_version is not None:
+            for total in totals_of(entry.record):
+                rewards_by_version[entry.record.policy_version].add(total)
     about = {
         "inputs": ", ".join(paths[:3]) + (f" and {len(paths) - 3:,} more" if len(paths) > 3 else ""),
         "statistics": survey.overall.to_dict() | {"metrics": None, "stop_reasons": None, "rollout_errors": None},
@@ -30,7 +37,7 @@ def build_page(scanner: Scanner, paths: list[str], vocabulary: Vocabulary) -> tu
     page = Template(_asset("report.html")).substitute(
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         style=_asset("report.css"),
-        figures="\n".join(figures(survey)),
+        figures="\n".join(figures(survey.overall, rewards_by_version)),
         data=digest.to_json(about).decode(),
         script=script,
     )

@@ -15,7 +15,7 @@ from matplotlib.ticker import MaxNLocator
 
 from rlkit.errors import printable
 from rlkit.view.distribution import Distribution
-from rlkit.view.statistics import Survey
+from rlkit.view.statistics import Statistics
 
 _INK, _ACCENT = "#010101", "#020202"  # Stand-ins for the page's colours, which follow its theme.
 _STYLE: dict[Any, Any] = {
@@ -28,10 +28,9 @@ _BINS, _MAX_BARS, _MAX_POINTS = 24, 8, 500
 _LARGEST = 1e300  # Past this, matplotlib's own arithmetic overflows.
 
 
-def figures(survey: Survey) -> Iterator[str]:
-    """A `<figure>` for each plot. `survey` is split by policy version."""
-    overall = survey.overall
-    versions = {version: part.reward for version, part in survey.parts().items() if version is not None}
+def figures(overall: Statistics, rewards_by_version: dict[int, Distribution]) -> Iterator[str]:
+    """A `<figure>` for each plot."""
+    versions = dict(sorted(rewards_by_version.items()))
     drawable = overall.reward.count and max(-overall.reward.low, overall.reward.high) < _LARGEST
     sampled = overall.lengths["sampled_tokens"]
     yield _figure("Rewards", partial(_histogram, overall.reward, "total reward") if drawable else None)

@@ -51,16 +51,19 @@ def _part(row: Row, result: Row) -> tuple[Any, ...]:
     """The result first. Then by step, and within one the main trajectory, its continuations and its subagents."""
     if result is row:
         return ()
-    path, steps = Path(row.place.file).resolve(), result.get("step_results")
-    names = [result.get("step_results", i, "step_name") for i in range(len(steps) if isinstance(steps, list) else 0)]
+    path, names = Path(row.place.file).resolve(), [result.get(*at, "step_name") for at in _step_results(result)]
     step = path.parent.parent.name
     return names.index(step) if step in names else 0, natural_order(str(path).removesuffix(".json"))
 
 
+def _step_results(result: Row) -> list[Location]:
+    steps = result.get("step_results")
+    return [("step_results", i) for i in range(len(steps))] if isinstance(steps, list) else []
+
+
 def _failure(result: Row) -> RolloutError | None:
     """Why a trial's reward measures nothing, if so."""
-    steps = result.get("step_results")
-    places: list[Location] = [(), *(("step_results", i) for i in range(len(steps) if isinstance(steps, list) else 0))]
+    places: list[Location] = [(), *_step_results(result)]
     raised = next(((*at, "exception_info") for at in places if result.get(*at, "exception_info")), None)
     supplied = isinstance(result.options.reward, int | float)
     failed = result.get("reward_valid") is False if result.get(*_REWARDS) else raised and not supplied

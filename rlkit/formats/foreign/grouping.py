@@ -10,7 +10,18 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from rlkit.formats.entries import Document, Entry, Junk, Options, Outline, Place, Problem, Unreadable, failure
+from rlkit.formats.entries import (
+    Document,
+    Entry,
+    Junk,
+    Options,
+    Outline,
+    Place,
+    Problem,
+    Unreadable,
+    failure,
+    has_error,
+)
 from rlkit.formats.foreign.rows import Format, Member, Row, TooManyProblems, to_object
 from rlkit.model.faults import Location, applying, brief, fault_at
 from rlkit.model.group import TrajectoryGroup
@@ -30,7 +41,7 @@ class _Pending:
 
     @property
     def failed(self) -> bool:
-        return any(problem.severity == "error" for problem in self.problems)
+        return has_error(self.problems)
 
     def absorb(self, other: "_Pending") -> None:
         for identity, place in other.identities.items():

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pydantic import ValidationError
 
-from rlkit.formats.entries import Options, Place, Problem, Sketch
+from rlkit.formats.entries import Options, Place, Problem, Sketch, has_error
 from rlkit.formats.loading import keep_in
 from rlkit.model.faults import Location, brief, check_at, fault, fault_at
 from rlkit.model.flat import to_list
@@ -89,7 +89,7 @@ class Row:
 
     @property
     def failed(self) -> bool:
-        return any(problem.severity == "error" for problem in self.problems)
+        return has_error(self.problems)
 
     def at(self, *location: str | int) -> Place:
         return self.place._replace(location=location)
