@@ -21,9 +21,10 @@ def shared_items(before: Transition, ob: ModelInput) -> int:
     return items_of(ob).shared_with_turn(items_of(before.ob), before.ac.tokens_np)
 
 
-def repeated_positions(before: Transition, turn: Transition) -> int:
-    """`shared_items` in positions. At a prefix break, these go through the model a second time."""
-    return items_of(turn.ob).head(shared_items(before, turn.ob)).known_positions()
+def prefix_breaks(trajectory: Trajectory) -> dict[int, int]:
+    """Each turn that starts another sequence, and how many of its positions go through the model a second time."""
+    turns, starts = trajectory.transitions, (run.start for run in split_at_breaks(trajectory)[1:])
+    return {t: items_of(turns[t].ob).head(shared_items(turns[t - 1], turns[t].ob)).known_positions() for t in starts}
 
 
 def item_count(turn: Transition) -> int:

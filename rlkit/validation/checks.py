@@ -8,7 +8,7 @@ from rlkit.formats.entries import Entry, Problem, Sketch, warning
 from rlkit.model.faults import brief
 from rlkit.model.group import TrajectoryGroup, totals_of
 from rlkit.model.observation import items_of
-from rlkit.model.sequences import item_count, repeated_positions, split_at_breaks, trained_tokens
+from rlkit.model.sequences import item_count, prefix_breaks, trained_tokens
 from rlkit.model.trajectory import Trajectory
 from rlkit.model.turn import StopReason, stop_reasons_in
 
@@ -136,10 +136,7 @@ def _turns(trajectory: Trajectory) -> Iterator[Problem]:
 
 
 def _prefix_breaks(trajectory: Trajectory) -> Iterator[Problem]:
-    turns = trajectory.transitions
-    for run in split_at_breaks(trajectory)[1:]:
-        t = run.start
-        position = repeated_positions(turns[t - 1], turns[t])
+    for t, position in prefix_breaks(trajectory).items():
         yield warning(
             "prefix-break",
             ("transitions", t, "ob"),

@@ -1,7 +1,7 @@
 """A group as conversations: what each turn adds, as text. The terminal and the page both draw these values."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypedDict
 
 import numpy as np
@@ -13,7 +13,7 @@ from rlkit.formats.loading import keep_in
 from rlkit.model.group import TrajectoryGroup, totals_of
 from rlkit.model.items import Items
 from rlkit.model.observation import items_of
-from rlkit.model.sequences import is_masked, item_count, repeated_positions, shared_items, turn_pieces
+from rlkit.model.sequences import is_masked, prefix_breaks, shared_items, turn_pieces
 from rlkit.model.trajectory import Trajectory
 from rlkit.model.turn import Transition
 from rlkit.view.statistics import stop_reason_of
@@ -79,7 +79,7 @@ class Narrator(NamedTuple):
                 advantage=advantages[g],
                 stop_reason=stop_reason_of(member),
                 notes=self.notes(group.metrics_G[g]),
-                turns=[self._turn(member, t) for t in range(len(member.transitions))],
+                turns=list(self._turns(member)),
                 final_ob=self._final_ob(member),
             )
             for g, (member, total) in enumerate(zip(group.trajectories_G, totals_of(group), strict=True))
@@ -100,30 +100,31 @@ class Narrator(NamedTuple):
             keep_in(notes, name, self._clip(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)))
         return notes
 
-    def _turn(self, member: Trajectory, t: int) -> Turn:
-        turn, before = member.transitions[t], member.transitions[t - 1] if t else None
-        shared = shared_items(before, turn.ob) if before else 0
-        return Turn(
-            prefix_break=self._break(before, turn, shared) if before and shared < item_count(before) else None,
-            prompt=self._text(items_of(turn.ob), shared),
-            action=self._tokens(turn.ac.tokens_np, turn.ac.logprobs_np),
-            masked=is_masked(turn),
-            cut=turn.ac.stop_reason == "length",
-            reward=turn.reward,
-            notes=self.notes(turn.metrics, turn.logs),
-        )
+    def _turns(self, member: Trajectory) -> Iterator[Turn]:
+        turns, breaks = member.transitions, prefix_breaks(member)
+        for t, turn in enumerate(turns):
+            shared = shared_items(turns[t - 1], turn.ob) if t else 0
+            yield Turn(
+                prefix_break=self._break(turns[t - 1], turn, shared, breaks[t]) if t in breaks else None,
+                prompt=self._text(items_of(turn.ob), shared),
+                action=self._tokens(turn.ac.tokens_np, turn.ac.logprobs_np),
+                masked=is_masked(turn),
+                cut=turn.ac.stop_reason == "length",
+                reward=turn.reward,
+                notes=self.notes(turn.metrics, turn.logs),
+            )
 
     def _final_ob(self, member: Trajectory) -> str:
         shared = shared_items(member.transitions[-1], member.final_ob) if member.transitions else 0
         return self._text(items_of(member.final_ob), shared)
 
-    def _break(self, before: Transition, turn: Transition, shared: int) -> Break:
+    def _break(self, before: Transition, turn: Transition, shared: int, position: int) -> Break:
         start = max(0, shared - _BEFORE_BREAK)
         old, new = (
             self._items(items.head(min(items.size, shared + _AFTER_BREAK)), start, singly=True)
             for items in (Items.join(turn_pieces(before)), items_of(turn.ob))
         )
-        return Break(position=repeated_positions(before, turn), same=shared - start, before=old, after=new)
+        return Break(position=position, same=shared - start, before=old, after=new)
 
     def _text(self, items: Items, start: int) -> str:
         return "".join(token.text for token in self._items(items, start))

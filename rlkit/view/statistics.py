@@ -8,7 +8,7 @@ from rlkit.advantages import is_tie
 from rlkit.formats.entries import Entry, Sketch
 from rlkit.model.group import TrajectoryGroup, totals_of
 from rlkit.model.observation import items_of
-from rlkit.model.sequences import repeated_positions, split_at_breaks, trained_tokens
+from rlkit.model.sequences import prefix_breaks, trained_tokens
 from rlkit.model.trajectory import Trajectory
 from rlkit.model.turn import STOP_METRIC_PREFIX, stop_reasons_in
 from rlkit.view.distribution import Distribution
@@ -54,19 +54,21 @@ class Statistics:
             self.lengths["sampled_tokens"].add(sampled)
             self.lengths["prompt_tokens"].add(lengths[0][0] if lengths else 0)
         if sketch is None:
-            breaks = [run.start for run in split_at_breaks(member)[1:]]
+            breaks = prefix_breaks(member)
             counts["trained_tokens"] += trained_tokens(member)
             counts["cut_turns"] += sum(turn.ac.stop_reason == "length" for turn in turns)
             counts["prefix_breaks"] += len(breaks)
-            counts["repeated_tokens"] += sum(repeated_positions(turns[t - 1], turns[t]) for t in breaks)
+            counts["repeated_tokens"] += sum(breaks.values())
+
+    @property
+    def share_without_gradient(self) -> float | None:
+        groups = self.counts["groups"]
+        return self.counts["groups_without_gradient"] / groups if groups else None
 
     def to_dict(self) -> dict[str, Any]:
         names = ("groups", "episodes", "turns", "sampled_tokens", "trained_tokens", "prefix_breaks", "repeated_tokens")
-        tied, groups = self.counts["groups_without_gradient"], self.counts["groups"]
-        return {name: self.counts.get(name) for name in names} | {
-            "cut_turns": self.counts.get("cut_turns"),
-            "groups_without_gradient": tied,
-            "share_without_gradient": tied / groups if groups else None,
+        return {name: self.counts.get(name) for name in (*names, "cut_turns", "groups_without_gradient")} | {
+            "share_without_gradient": self.share_without_gradient,
             "reward": self.reward.summary(),
             "lengths": {name: values.summary() for name, values in self.lengths.items()},
             "stop_reasons": dict(self.stop_reasons.most_common()),

@@ -180,7 +180,7 @@ def _sparkline(values: Distribution) -> str:
 
 
 def _tied_share(statistics: Statistics) -> str:
-    share = statistics.counts["groups_without_gradient"] / max(1, statistics.counts["groups"])
+    share = statistics.share_without_gradient or 0
     return ">99%" if 0.99 < share < 1 else "<1%" if 0 < share < 0.01 else f"{share:.0%}"
 
 

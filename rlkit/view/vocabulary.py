@@ -17,6 +17,7 @@ class Vocabulary:
         self._tokenizer = None if name is None else _load(name)
         # Some tokenizers drop the space that starts a text, so tokens are decoded after another one.
         self._lead: list[int] = self._tokenizer.encode("a", add_special_tokens=False).ids[:1] if self._tokenizer else []
+        self._lead_text: str = self._tokenizer.decode(self._lead, skip_special_tokens=False) if self._tokenizer else ""
         self._decode = cache(self._decode_uncached)
 
     @property
@@ -38,8 +39,7 @@ class Vocabulary:
         tokenizer: Any = self._tokenizer
         if any(tokenizer.id_to_token(token) is None for token in ids):
             return f"<unknown id {ids[0]}>" if len(ids) == 1 else "\ufffd"
-        lead, text = (tokenizer.decode(each, skip_special_tokens=False) for each in (self._lead, [*self._lead, *ids]))
-        return str(text.removeprefix(lead))
+        return str(tokenizer.decode([*self._lead, *ids], skip_special_tokens=False).removeprefix(self._lead_text))
 
 
 def _load(name: str) -> Any:

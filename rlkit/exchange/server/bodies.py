@@ -93,8 +93,10 @@ def groups_reply(lines: list[bytes], media_type: str, compact: bool, **fields: A
         content = encode(unpack(lines), "arrow", compact=compact)
     else:
         lines = lines if compact else [encode([group], compact=False) for group in unpack(lines)]
-        groups = [orjson.Fragment(line.rstrip()) for line in lines] if media_type == wire.JSON else []
-        content = b"".join(lines) if media_type == wire.JSON_LINES else orjson.dumps(fields | {"groups": groups})
+        if media_type == wire.JSON_LINES:
+            content = b"".join(lines)
+        else:
+            content = orjson.dumps(fields | {"groups": [orjson.Fragment(line.rstrip()) for line in lines]})
     headers = {wire.LEASE_HEADER: lease_id} if (lease_id := fields.get("lease_id")) else None
     return Response(content, media_type=media_type, headers=headers)
 
